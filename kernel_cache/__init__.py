@@ -1,0 +1,84 @@
+"""A cache and loader for compiled compute kernels.
+
+Names are imported on first use, so a program that only reads a cache never loads NumPy or a device library.
+"""
+
+TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
+if TYPE_CHECKING:
+    from kernel_cache.errors import (
+        ArgumentError,
+        CompileError,
+        DamagedError,
+        KernelCacheError,
+        LoadError,
+        MissError,
+    )
+    from kernel_cache.manager import KernelManager
+    from kernel_cache.pack.enums import Dialect, KernelType, Processor
+    from kernel_cache.pack.json_info import KernelJsonInfo
+    from kernel_cache.pack.pack import KernelPack
+    from kernel_cache.runtime.context import Address, DeviceContext, DeviceContextKey, Stub
+    from kernel_cache.runtime.devices import get_device
+    from kernel_cache.runtime.kernel_mod import KernelMod
+    from kernel_cache.runtime.launch_kernel import LaunchKernel
+    from kernel_cache.source.kernel import Kernel
+    from kernel_cache.store.cache import KernelCache
+    from kernel_cache.store.key import KernelKey
+    from kernel_cache.store.meta import KernelMeta
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Address",
+    "ArgumentError",
+    "CompileError",
+    "DamagedError",
+    "DeviceContext",
+    "DeviceContextKey",
+    "Dialect",
+    "Kernel",
+    "KernelCache",
+    "KernelCacheError",
+    "KernelJsonInfo",
+    "KernelKey",
+    "KernelManager",
+    "KernelMeta",
+    "KernelMod",
+    "KernelPack",
+    "KernelType",
+    "LaunchKernel",
+    "LoadError",
+    "MissError",
+    "Processor",
+    "Stub",
+    "get_device",
+]
+
+_EXPORTS = {
+    "errors": ("ArgumentError", "CompileError", "DamagedError", "KernelCacheError", "LoadError", "MissError"),
+    "manager": ("KernelManager",),
+    "pack.enums": ("Dialect", "KernelType", "Processor"),
+    "pack.json_info": ("KernelJsonInfo",),
+    "pack.pack": ("KernelPack",),
+    "runtime.context": ("Address", "DeviceContext", "DeviceContextKey", "Stub"),
+    "runtime.devices": ("get_device",),
+    "runtime.kernel_mod": ("KernelMod",),
+    "runtime.launch_kernel": ("LaunchKernel",),
+    "source.kernel": ("Kernel",),
+    "store.cache": ("KernelCache",),
+    "store.key": ("KernelKey",),
+    "store.meta": ("KernelMeta",),
+}
+
+if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                value = getattr(__import__(f"{__name__}.{module}", fromlist=[name]), name)
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,72 @@
+"""What kcache raises, and the helpers that word it."""
+
+import re
+from collections.abc import Iterable
+
+# Control characters, line separators, text-direction overrides, and the surrogates of undecodable file names.
+_UNSAFE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape whatever a terminal would obey rather than show, except the characters in `keep`."""
+    if text.isprintable():
+        return text
+    return re.sub(_UNSAFE, lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def brief(value: object) -> str:
+    """A value's repr, cut short enough to quote in a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The tail of a message that offers the nearest spelling, or nothing."""
+    from difflib import get_close_matches
+
+    near = get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def explain_os_error(error: OSError, path: str) -> str:
+    """`path: cause`, without Python's `[Errno N]`."""
+    return f"{error.filename2 or error.filename or path}: {error.strerror or error}"
+
+
+class KernelCacheError(Exception):
+    """The base of every error that kcache raises. Its message is safe to print."""
+
+    _kept_controls = ""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message, self._kept_controls))
+
+
+class DamagedError(KernelCacheError):
+    """An entry's files are incomplete, malformed, or not the ones that its JSON describes."""
+
+
+class NotAKernelError(KernelCacheError):
+    """A file is named like a kernel's JSON but holds something else."""
+
+
+class NewerFormatError(KernelCacheError):
+    """An entry needs a later version of kcache."""
+
+
+class MissError(KernelCacheError):
+    """A kernel is not in the cache, and compiling is turned off."""
+
+
+class CompileError(KernelCacheError):
+    """A compiler failed or is missing. The message ends with the compiler's own words."""
+
+    _kept_controls = "\n\t"
+
+
+class LoadError(KernelCacheError):
+    """A device refused an intact binary."""
+
+
+class ArgumentError(KernelCacheError, TypeError, ValueError):
+    """The caller passed something wrong: a name, a setting, a manifest, or an argument of a kernel."""

@@ -1,0 +1,74 @@
+"""One spelling in bytes for a value, the input of both a key's digest and the metadata checksum.
+
+Every value starts with a one-letter tag. Lengths and counts are 8 bytes, big-endian.
+
+    n  t  f            null, true, false
+    i LENGTH DIGITS    an integer in decimal, with `-` if negative
+    d 8 BYTES          an IEEE 754 double, big-endian; every NaN is 7ff8000000000000
+    s LENGTH UTF-8     text
+    b LENGTH BYTES     bytes
+    l COUNT VALUES     a list
+    m COUNT PAIRS      a mapping: each key as text, then its value, in order of the keys' UTF-8 bytes
+"""
+
+import os
+import struct
+from collections.abc import Mapping
+
+from kernel_cache.errors import ArgumentError, brief
+from kernel_cache.pack.jsonio import MAX_DEPTH
+
+_head = struct.Struct(">cQ").pack
+_double = struct.Struct(">cd").pack
+_NAN = b"d" + bytes.fromhex("7ff8000000000000")
+
+
+def encode(value: object, *, whole_floats_as_integers: bool = False) -> bytes:
+    """The canonical bytes of `value`.
+
+    The checksum sets `whole_floats_as_integers`, since JSON tools freely rewrite 1.0 as 1. A key does not:
+    the two may compile differently.
+    """
+    parts: list[bytes] = []
+    _encode(value, parts, whole_floats_as_integers, 0)
+    return b"".join(parts)
+
+
+def _encode(value: object, parts: list[bytes], merge_numbers: bool, depth: int) -> None:
+    if isinstance(value, str):
+        text = value.encode("utf-8", "surrogatepass")
+        parts += (_head(b"s", len(text)), text)
+    elif value is None or isinstance(value, bool):
+        parts.append(b"n" if value is None else b"t" if value else b"f")
+    elif isinstance(value, int) or (merge_numbers and isinstance(value, float) and value.is_integer()):
+        digits = b"%d" % value
+        parts += (_head(b"i", len(digits)), digits)
+    elif isinstance(value, float):
+        parts.append(_double(b"d", value) if value == value else _NAN)
+    elif isinstance(value, (bytes, bytearray)):
+        parts += (_head(b"b", len(value)), bytes(value))
+    elif depth >= MAX_DEPTH:
+        raise ArgumentError(f"the value nests deeper than the limit of {MAX_DEPTH} levels")
+    elif isinstance(value, (list, tuple)):
+        parts.append(_head(b"l", len(value)))
+        for item in value:
+            _encode(item, parts, merge_numbers, depth + 1)
+    elif isinstance(value, Mapping):
+        for name in value:
+            if not isinstance(name, str):
+                raise ArgumentError(f"a mapping's keys must be text, not {brief(name)}")
+        parts.append(_head(b"m", len(value)))
+        for name in sorted(value):  # code points sort as their UTF-8 bytes do
+            _encode(name, parts, merge_numbers, depth)
+            _encode(value[name], parts, merge_numbers, depth + 1)
+    else:
+        raise ArgumentError(_why_refused(value))
+
+
+def _why_refused(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        return f"{brief(value)} is a path, which differs between hosts; pass the file's contents"
+    if isinstance(value, (set, frozenset)):
+        return "a set has no order; pass sorted(...)"
+    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    return f"{kind} is not one of None, bool, int, float, str, bytes, list, tuple and mapping"

@@ -1,0 +1,31 @@
+"""Saying why bytes are not the ones expected."""
+
+from hashlib import sha256
+
+
+def recognise_damage(data: bytes) -> str | None:
+    """The cause, when the bytes alone give it away."""
+    if not data:
+        return "the file is empty"
+    if data.startswith(b"version https://git-lfs."):
+        return "the file is a Git LFS pointer, run 'git lfs pull'"
+    if data.count(0) == len(data):
+        return "the file holds only zeros, as after a crash during a write"
+    return None
+
+
+def describe_mismatch(path: str, data: bytes, expected: str, json_name: str, size: int | None) -> str:
+    """The message for a file whose sha256 is not `expected`. `size` is its recorded size, if any."""
+    message = f"{path}: sha256 is {sha256(data).hexdigest()[:8]}…, {json_name} says {expected[:8]}…"
+    cause = recognise_damage(data) or _converted_line_ends(data, expected)
+    if cause is None and size is not None and size != len(data):
+        cause = f"the file has {len(data):,} bytes of {size:,}"
+    return f"{message}; {cause}" if cause else message
+
+
+def _converted_line_ends(data: bytes, expected: str) -> str | None:
+    advice = "copy it again in binary mode, or mark it '-text' in .gitattributes"
+    for now, before, change in ((b"\r\n", b"\n", "LF to CRLF"), (b"\n", b"\r\n", "CRLF to LF")):
+        if now in data and sha256(data.replace(now, before)).hexdigest() == expected:
+            return f"its line ends were converted from {change}: {advice}"
+    return None

@@ -1,0 +1,105 @@
+"""The few facts that kcache needs from an ELF file.
+
+This runs on every load, where a general ELF library would cost many times the `dlopen` that it guards.
+"""
+
+import struct
+from dataclasses import dataclass
+
+MACHINE_CUDA = 190
+MACHINE_AMDGPU = 224
+MACHINE_ASCEND = 0x1029
+TYPE_OBJECT = 1
+TYPE_LIBRARY = 3
+
+_MACHINE_NAMES = {
+    3: "x86",
+    21: "PowerPC64",
+    22: "s390",
+    40: "32-bit Arm",
+    62: "x86-64",
+    183: "AArch64",
+    MACHINE_CUDA: "CUDA",
+    MACHINE_AMDGPU: "AMD GPUs",
+    243: "RISC-V",
+    258: "LoongArch",
+    MACHINE_ASCEND: "Ascend",
+}
+_SYMBOL_TABLE, _DYNAMIC, _DYNAMIC_SYMBOL_TABLE = 2, 6, 11
+_FUNCTION_TYPES = (2, 10)  # plain, and chosen at load time (ifunc)
+_NEEDED = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ElfHeader:
+    machine: int
+    file_type: int
+    is_64_bit: bool
+    byte_order: str
+
+    @property
+    def machine_name(self) -> str:
+        return _MACHINE_NAMES.get(self.machine, f"ELF machine {self.machine:#x}")
+
+
+@dataclass(frozen=True, slots=True)
+class ElfContents:
+    """The functions that a file exports, None if its tables were stripped, and the libraries it needs."""
+
+    functions: frozenset[str] | None
+    needed: tuple[str, ...]
+
+
+def read_header(data: bytes) -> ElfHeader | None:
+    """None if `data` is not ELF."""
+    if len(data) < 20 or not data.startswith(b"\x7fELF"):
+        return None
+    order = ">" if data[5] == 2 else "<"
+    file_type, machine = struct.unpack_from(order + "HH", data, 16)
+    return ElfHeader(machine, file_type, data[4] == 2, order)
+
+
+def read_contents(data: bytes) -> ElfContents:
+    """Read the tables, if `data` is 64-bit ELF. A ValueError means that it is cut short or malformed."""
+    header = read_header(data)
+    if header is None or not header.is_64_bit:
+        return ElfContents(None, ())
+    try:
+        return _read_contents(data, header)
+    except (struct.error, IndexError):
+        raise ValueError("its ELF tables are cut short or malformed") from None
+
+
+def _read_contents(data: bytes, header: ElfHeader) -> ElfContents:
+    def part(offset: int, size: int) -> bytes:
+        if size and offset + size > len(data):
+            raise ValueError(f"it is cut short: {len(data):,} bytes of at least {offset + size:,}")
+        return data[offset : offset + size]
+
+    def rows(layout: str, offset: int, size: int) -> list[tuple[int, ...]]:
+        return list(struct.iter_unpack(header.byte_order + layout, part(offset, size)))
+
+    def text(strings: bytes, start: int) -> str:
+        return strings[start : strings.find(0, start)].decode(errors="surrogateescape")
+
+    ((segments_at, sections_at, segment_count, section_count),) = rows("32xQQ8xH2xH2x", 0, 64)
+    # Mapping a segment that lies past the end of the file ends the process with SIGBUS.
+    for offset, size in rows("8xQ16xQ16x", segments_at, 56 * segment_count):
+        part(offset + size - 1, min(size, 1))
+    sections = rows("4xI16xQQI20x", sections_at, 64 * section_count)
+    exported = _DYNAMIC_SYMBOL_TABLE if header.file_type == TYPE_LIBRARY else _SYMBOL_TABLE
+    functions = None
+    needed: tuple[str, ...] = ()
+    for kind, offset, size, strings_index in sections:
+        if kind not in (exported, _DYNAMIC):
+            continue
+        strings = part(*sections[strings_index][1:3])
+        if kind == _DYNAMIC:
+            needed = tuple(text(strings, value) for tag, value in rows("qQ", offset, size) if tag == _NEEDED)
+        else:
+            functions = frozenset(
+                text(strings, name)
+                for name, info, section in rows("IBxH16x", offset, size)
+                if section and info >> 4 and info & 15 in _FUNCTION_TYPES
+            )
+    return ElfContents(functions, needed)

@@ -1,0 +1,244 @@
+"""KernelPack: a kernel's metadata and binary, verified and held in memory."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from kernel_cache.errors import ArgumentError, DamagedError, KernelCacheError, brief, explain_os_error
+from kernel_cache.pack.canonical import encode
+from kernel_cache.pack.enums import Processor
+from kernel_cache.pack.files import MAX_BINARY_BYTES
+from kernel_cache.pack.jsonio import freeze, parse_json
+from kernel_cache.pack.names import check_stem, is_file_name, is_suffix
+from kernel_cache.pack.seal import MEMBER, covered, seal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kernel_cache.pack.json_info import KernelJsonInfo
+
+NO_FILES: Mapping[str, bytes] = MappingProxyType({})
+
+
+class KernelPack:
+    """An immutable kernel whose bytes were checked against its metadata.
+
+    Get one from `load`, `create` or `deserialize`; the constructor trusts its arguments.
+    """
+
+    __slots__ = (
+        "_binary",
+        "_document",
+        "_files",
+        "_json_info",
+        "_metadata",
+        "_name",
+        "_path",
+        "_raw",
+        "_sha256",
+        "_suffix",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        path: str | None,
+        raw: bytes,
+        document: dict[str, Any],
+        binary: bytes,
+        sha256: str,
+        suffix: str,
+        files: Mapping[str, bytes] = NO_FILES,
+        json_info: "KernelJsonInfo | None" = None,
+    ) -> None:
+        self._name = name
+        self._path = path
+        self._raw = raw
+        self._document = document
+        self._binary = binary
+        self._sha256 = sha256
+        self._suffix = suffix
+        self._files = files
+        self._json_info = json_info
+        self._metadata: Mapping[str, Any] | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], processor: Processor | str | None = None) -> "KernelPack":
+        """Read and verify the entry whose JSON is at `path`. With `processor`, refuse one for another."""
+        from kernel_cache.pack.reader import read_pack
+
+        path = os.fspath(path)
+        try:
+            pack = read_pack(path)
+        except OSError as error:
+            raise KernelCacheError(explain_os_error(error, path)) from error
+        if processor is not None and not Processor.parse(processor).admits(pack.json_info.processor):
+            raise KernelCacheError(f"{path}: is a kernel for {pack.json_info.processor}, not {processor}")
+        return pack
+
+    @classmethod
+    def create(
+        cls,
+        name: str,
+        binary: bytes,
+        suffix: str = ".o",
+        metadata: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        *,
+        args: Iterable[str] | None = None,
+        processor: Processor | str | None = None,
+    ) -> "KernelPack":
+        """Make a pack from a compiler's output, filling in its file names and hashes."""
+        from kernel_cache.pack.signature import Signature
+
+        check_stem(name)
+        if not is_suffix(suffix):
+            raise ArgumentError(f"{name}: {brief(suffix)} is not a binary's suffix such as '.o' or '.cubin'")
+        binary = _checked_bytes(binary, f"{name}: the binary")
+        further = {}
+        for label, data in (files or {}).items():
+            if not is_file_name(label):
+                raise ArgumentError(f"{name}: the label {brief(label)} is not a plain file name")
+            further[label] = _checked_bytes(data, f"{name}: the file {label!r}")
+        digest = hashlib.sha256(binary).hexdigest()
+        document = {"kernelName": name, **(metadata or {}), "binFileName": name, "binFileSuffix": suffix}
+        document["sha256"] = digest
+        if suffix == ".o" and "objSha256" in document:
+            document["objSha256"] = digest
+        document.pop(MEMBER, None)
+        fields = {
+            "origin": "built",
+            "suffix": suffix,
+            "size": len(binary),
+            "processor": _processor_of(binary) if processor is None else Processor.parse(processor),
+            "args": None if args is None else Signature(args).texts,
+            "files": {
+                label: {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data)}
+                for label, data in sorted(further.items())
+            }
+            or None,
+        }
+        try:
+            raw, _ = seal(document, fields)
+            # Parsing our own text unshares the caller's lists, and shows what a later read will see.
+            pack = cls(name, None, raw, parse_json(raw, name), binary, digest, suffix, MappingProxyType(further))
+            pack.json_info  # noqa: B018
+        except DamagedError as error:
+            raise ArgumentError(str(error)) from None
+        except ArgumentError as error:
+            raise ArgumentError(f"{name}: {error}") from None
+        return pack
+
+    def serialize(self) -> bytes:
+        """The JSON, the binary, then each further file, each behind its length as a native `size_t`."""
+        from kernel_cache.pack.wire import serialize
+
+        return serialize(self)
+
+    @classmethod
+    def deserialize(cls, data: bytes) -> "KernelPack":
+        """The inverse of `serialize`, verified as `load` verifies."""
+        from kernel_cache.pack.wire import deserialize
+
+        return deserialize(data)
+
+    @property
+    def name(self) -> str:
+        """The stem of the entry's files."""
+        return self._name
+
+    @property
+    def path(self) -> str | None:
+        """The JSON file that this pack was read from or stored as, if any."""
+        return self._path
+
+    @property
+    def binary(self) -> bytes:
+        return self._binary
+
+    @property
+    def sha256(self) -> str:
+        """The hash of `binary`, in lower-case hex."""
+        return self._sha256
+
+    @property
+    def suffix(self) -> str:
+        return self._suffix
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """The entry's further files, by label."""
+        return self._files
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The whole JSON, read-only."""
+        if self._metadata is None:
+            self._metadata = freeze(self._document)
+        return self._metadata
+
+    @property
+    def json_info(self) -> "KernelJsonInfo":
+        if self._json_info is None:
+            from kernel_cache.pack.json_info import KernelJsonInfo
+
+            self._json_info = KernelJsonInfo.parse(self._document, self._path or self._name)
+        return self._json_info
+
+    def __eq__(self, other: object) -> bool:
+        """Equal packs hold the same kernel, wherever and under whichever name they are stored."""
+        if not isinstance(other, KernelPack):
+            return NotImplemented
+        return self._sha256 == other._sha256 and self._content() == other._content()
+
+    def __hash__(self) -> int:
+        return hash(self._sha256)
+
+    def __repr__(self) -> str:
+        return f"<KernelPack {self._name!r}: {len(self._binary)} bytes, sha256 {self._sha256[:8]}…>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelPack.deserialize, (self.serialize(),)
+
+    def _content(self) -> bytes:
+        ignored = (MEMBER, "binFileName", "sha256")
+        metadata = {key: value for key, value in covered(self._document).items() if key not in ignored}
+        content = [metadata, self._suffix, self.json_info.args, self._member().get("files")]
+        return encode(content, whole_floats_as_integers=True)
+
+    def _member(self) -> Mapping[str, Any]:
+        member: Mapping[str, Any] = self._document.get(MEMBER, {})
+        return member
+
+    def _sealed(self, name: str, path: str | None, /, *, rename: bool = True, **fields: Any) -> "KernelPack":
+        """This kernel as kcache writes it, under the stem `name`, with `fields` set in our member."""
+        document = dict(self._document)
+        if rename and "binFileName" in document:
+            document["binFileName"] = name  # CANN finds the binary by this key
+        if MEMBER not in document:
+            fields |= {"suffix": self._suffix, "size": len(self._binary), "args": self.json_info.args}
+        raw, document = seal(document, fields)
+        return KernelPack(name, path, raw, document, self._binary, self._sha256, self._suffix, self._files)
+
+
+def _checked_bytes(data: object, what: str) -> bytes:
+    if not isinstance(data, (bytes, bytearray, memoryview)):
+        raise ArgumentError(f"{what} must be bytes, not {type(data).__name__}")
+    if memoryview(data).nbytes > MAX_BINARY_BYTES:
+        raise ArgumentError(f"{what} is past the limit of {MAX_BINARY_BYTES >> 20:,} MiB")
+    return bytes(data)
+
+
+def _processor_of(binary: bytes) -> Processor | None:
+    from kernel_cache.pack import elf
+
+    header = elf.read_header(binary)
+    if header is None:
+        return None
+    devices = {
+        elf.MACHINE_ASCEND: Processor.AICORE,
+        elf.MACHINE_CUDA: Processor.CUDA,
+        elf.MACHINE_AMDGPU: Processor.UNKNOWN,
+    }
+    return devices.get(header.machine, Processor.CPU)

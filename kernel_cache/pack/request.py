@@ -1,0 +1,120 @@
+"""The tensors that a kernel was compiled for, from its `.info` file or its `supportInfo`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kernel_cache.errors import ArgumentError, DamagedError
+from kernel_cache.pack.files import MAX_JSON_BYTES, read_file
+from kernel_cache.pack.jsonio import parse_json
+from kernel_cache.pack.signature import Signature
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    direction: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+    format: str | None
+
+
+def info_path(json_path: str) -> str:
+    return json_path.removesuffix(".json") + ".info"
+
+
+def read_info_bytes(json_path: str | None) -> bytes | None:
+    """The `.info` beside a JSON, or None. It is never needed to load, so an unreadable one is no error."""
+    if json_path is not None:
+        with suppress(OSError, DamagedError):
+            return read_file(info_path(json_path), MAX_JSON_BYTES)
+    return None
+
+
+def read_info(json_path: str | None) -> Mapping[str, Any]:
+    """The `.info` beside a JSON, parsed; empty if there is none to read."""
+    with suppress(DamagedError):
+        return _mapping(parse_json(read_info_bytes(json_path) or b"{}", ""))
+    return {}
+
+
+def tensors_of(info: Mapping[str, Any], metadata: Mapping[str, Any]) -> list[Tensor]:
+    """The kernel's inputs, then its outputs. Optional tensors that were left out are not listed."""
+    graph = _mapping(info.get("job_content") or info.get("fusion_op"))
+    operator = _mapping(metadata.get("supportInfo") or info.get("op_info"))
+    if operator:
+        inputs, outputs = operator.get("inputs"), operator.get("outputs")
+    elif graph:
+        inputs, outputs = _graph_edges(graph)
+    else:
+        inputs, outputs = info.get("input_desc"), info.get("output_desc")
+    return [*_tensors("in", inputs), *_tensors("out", outputs)]
+
+
+def akg_args(info: Mapping[str, Any], kernel_name: str) -> tuple[str, ...] | None:
+    """The `args` of an AKG CPU kernel; None unless `info` is its own and describes every tensor."""
+    if not kernel_name.startswith(f"{info.get('op')}_kernel"):
+        return None
+    tensors = tensors_of(info, {})
+    described = [*_descriptions(info.get("input_desc")), *_descriptions(info.get("output_desc"))]
+    if not tensors or len(tensors) != len(described):
+        return None
+    assigned = [
+        target.name
+        for operator in _descriptions(info.get("op_desc"))
+        if operator.get("name") in ("Assign", "InplaceAssign")
+        for target in list(_tensors("in", operator.get("input_desc")))[:1]
+    ]
+    args = []
+    for tensor in tensors:
+        if tensor.shape is None:
+            return None
+        direction = "inout" if tensor.direction == "in" and tensor.name in assigned else tensor.direction
+        args.append(f"{direction} {tensor.name}: {tensor.dtype}{list(tensor.shape)}")
+    try:
+        return tuple(Signature(args).texts)
+    except ArgumentError:
+        return None
+
+
+def _graph_edges(graph: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    """A TBE graph's inputs are its `Data` nodes; its outputs are the results that no node consumes."""
+    nodes = list(_descriptions(graph.get("op_list")))
+    operators = [node for node in nodes if node.get("type") != "Data"]
+    consumed = [edge.get("name") for node in operators for edge in _descriptions(node.get("input_desc"))]
+    outputs = [
+        edge
+        for node in operators
+        for edge in _descriptions(node.get("output_desc"))
+        if node is operators[-1] or edge.get("name") not in consumed
+    ]
+    return [node.get("output_desc") for node in nodes if node.get("type") == "Data"], outputs
+
+
+def _tensors(direction: str, descriptions: object) -> Iterator[Tensor]:
+    for item in _descriptions(descriptions):
+        dtype = item.get("dtype") or item.get("data_type")
+        if isinstance(dtype, str) and item.get("valid") is not False:
+            name = str(item.get("tensor_name") or item.get("name") or "")
+            layout = item.get("format")
+            yield Tensor(direction, name, dtype, _shape(item.get("shape")), str(layout) if layout else None)
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    if isinstance(value, list):
+        with suppress(TypeError, ValueError, OverflowError):
+            return tuple(map(int, value))
+    return None
+
+
+def _descriptions(value: object) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _descriptions(item)
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
