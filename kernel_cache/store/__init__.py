@@ -1,0 +1,1 @@
+"""Directories of kernels: reading them, and using one as a cache."""

@@ -1,0 +1,278 @@
+"""KernelCache: look a kernel up, or build it once and store it."""
+
+import json
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from kernel_cache.errors import ArgumentError, KernelCacheError, MissError, explain_os_error, printable
+from kernel_cache.pack.enums import Processor
+from kernel_cache.pack.names import check_name, check_new_name
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.counters import TIER_LAYER, Counters
+from kernel_cache.store.key import KernelKey
+from kernel_cache.store.lookup import ABSENT, Lookup, Miss
+from kernel_cache.store.report import Reporter, logger, wants_debug
+from kernel_cache.store.settings import NO_HOME, Settings
+from kernel_cache.store.units import parse_size
+
+if TYPE_CHECKING:
+    from kernel_cache.store.directory import Directory
+    from kernel_cache.store.writer import Writer
+
+
+class KernelCache:
+    """A `kernel_meta` directory used as a cache by any number of threads, processes and machines.
+
+    A key is a KernelKey or a plain entry name. An argument left as None comes from the environment
+    (`KCACHE_MAX_SIZE` and so on), else from the directory's `kcache.toml`. Trouble in the cache is a miss
+    and one warning, unless `strict` is set.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        max_size: int | str | None = None,
+        max_entries: int | None = None,
+        layers: Iterable[str | os.PathLike[str]] | None = None,
+        lock_timeout: float | str | None = None,
+        readonly: bool | None = None,
+        no_compile: bool | None = None,
+        disable: bool | None = None,
+        strict: bool | None = None,
+    ) -> None:
+        self._settings = settings = Settings(
+            path,
+            {
+                "max_size": max_size,
+                "max_entries": max_entries,
+                "layers": layers,
+                "lock_timeout": lock_timeout,
+                "readonly": readonly,
+                "no_compile": no_compile,
+                "disable": disable,
+                "strict": strict,
+            },
+        )
+        self._writable = settings.directory is not None and not (settings.readonly or settings.disable)
+        self._no_compile = settings.no_compile
+        self._counters = Counters(settings.directory, self._writable)
+        self._reporter = Reporter(settings.directory or "the cache", settings.strict, self._counters)
+        self._lookup = Lookup(settings)
+        self._debug = wants_debug()
+        weakref.finalize(self, self._counters.flush_quietly)
+        if settings.disable:
+            return
+        if settings.directory is None:
+            self._reporter.trouble(KernelCacheError(NO_HOME), "nothing is cached")
+        elif settings.file_error is not None:
+            self._reporter.trouble(KernelCacheError(settings.file_error), "its settings are not in force")
+
+    @property
+    def path(self) -> str | None:
+        """The directory; None if none was given and the user has no home."""
+        return self._settings.directory
+
+    def search(self, key: KernelKey | str, processor: Processor | str | None = None) -> KernelPack | None:
+        """The verified pack, or None. With `processor`, a kernel for another one is a miss."""
+        if isinstance(key, KernelKey):
+            name = key._name
+            tier, pack, miss = self._lookup.find(name, key._digest)
+        else:
+            name = check_name(key)
+            tier, pack, miss = self._lookup.find(name, None)
+        if processor is not None:
+            wanted = Processor.parse(processor)
+            if pack is not None and not wanted.admits(pack.json_info.processor):
+                pack, miss = None, miss or Miss()
+                miss.note("other_processor")
+        if pack is not None and miss is None and not self._debug:
+            self._counters.hit(tier, pack)
+        else:
+            self._record(name, tier, pack, miss)
+        return pack
+
+    def get_or_build(self, key: KernelKey | str, build: Callable[[], KernelPack]) -> KernelPack:
+        """The cached pack, else the one that `build` returns. Of all who ask at once, one builds."""
+        name, digest = _identify(key)
+        tier, pack, miss = self._lookup.find(name, digest)
+        if pack is not None:
+            self._record(name, tier, pack, miss)
+            return pack
+        check_new_name(name)
+        if self._no_compile or not self._writable:
+            self._record(name, tier, None, miss)
+            return self._build(key, build)
+        self._report_faults(miss)
+        with self._writer.turn_to_build(name, lambda: self._lookup.find(name, digest)[1] is not None):
+            tier, pack, miss = self._lookup.find(name, digest)
+            self._record(name, tier, pack, miss, report=False)
+            if pack is not None:
+                return pack
+            pack = self._build(key, build)
+        self._writer.settle(name)
+        return pack
+
+    def insert(self, key: KernelKey | str, pack: KernelPack | None = None, *, replace: bool = False) -> KernelPack:
+        """Store `pack` and return the pack that won, which is the one already there unless `replace` is set.
+
+        A different kernel under a plain name is an error without `replace`. With no `pack`, take in the
+        pair that a compiler wrote into the directory under the key's name.
+        """
+        from kernel_cache.store.placement import NameTakenError, Request
+
+        name = check_new_name(_identify(key)[0])
+        if pack is None:
+            pack = KernelPack.load(self._directory.base(name) + ".json")
+            if isinstance(key, KernelKey) and pack._member().get("key", key.digest) != key.digest:
+                raise KernelCacheError(f"{pack.path}: was built for another key")
+        request = Request(name, key if isinstance(key, KernelKey) else None, _checked(pack, name), replace)
+        if not self._writable:
+            return request.sealed(None)
+        self._lookup.forget(name)
+        try:
+            stored = self._writer.insert(request).pack
+        except NameTakenError as error:
+            raise ArgumentError(f"{error}{'; pass replace=True to replace it' * error.replaceable}") from None
+        self._lookup.accept(stored)
+        return stored
+
+    def invalidate(self, key: KernelKey | str, pack: KernelPack) -> bool:
+        """Drop an entry that a loader rejected, unless it has been replaced. Returns whether it was deleted."""
+        name, _ = _identify(key)
+        self._lookup.forget(name)
+        if self._writable and self._writer.invalidate(name, _checked(pack, name)):
+            return True
+        self._lookup.reject(pack)
+        return False
+
+    def remove(self, key: KernelKey | str) -> bool:
+        """Delete an entry from the directory, whoever wrote it. Returns whether there was one."""
+        name, _ = _identify(key)
+        self._require_writable()
+        self._lookup.forget(name)
+        path = self._directory.base(name) + ".json"
+        try:
+            return os.path.lexists(path) and self._writer.remove(name)
+        except OSError as error:
+            raise KernelCacheError(explain_os_error(error, path)) from error
+
+    def save_info(self, key: KernelKey | str, info: Mapping[str, Any] | str | bytes | None = None) -> None:
+        """Write the compile request as `NAME.info`, before or after the build; by default the key's fields."""
+        name = check_new_name(_identify(key)[0])
+        if info is None:
+            if not isinstance(key, KernelKey):
+                raise ArgumentError(f"{name}: a plain name has no fields, so pass the info to save")
+            info = key._request()
+        elif not isinstance(info, (str, bytes)):
+            try:
+                info = json.dumps(dict(info), indent=2) + "\n"
+            except (TypeError, ValueError) as error:
+                raise ArgumentError(f"{name}: the info must be JSON: {error}") from None
+        if self._writable:
+            self._writer.save_info(name, info.encode() if isinstance(info, str) else info)
+
+    def preload(self, keys: Iterable[KernelKey | str] | None = None, *, max_size: int | str = "256M") -> int:
+        """Verify these entries, or all, and keep up to `max_size` of them in memory. Returns how many."""
+        names = None if keys is None else [_identify(key)[0] for key in keys]
+        return self._lookup.preload(names, parse_size(max_size))
+
+    def flush(self) -> None:
+        """Write the counters and the marks of use now. Storing, closing and exiting do it too."""
+        if self._writable and TIER_LAYER in self._counters.pending():
+            with suppress(OSError):
+                self._directory.create()
+        self._counters.flush_quietly()
+
+    def close(self) -> None:
+        self.flush()
+        self._lookup.forget()
+
+    def __enter__(self) -> "KernelCache":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"KernelCache({self.path!r})"
+
+    @cached_property
+    def _directory(self) -> "Directory":
+        from kernel_cache.store.directory import Directory
+
+        return Directory(self._settings.require_directory(), private=self._settings.is_per_user)
+
+    @cached_property
+    def _writer(self) -> "Writer":
+        from kernel_cache.store.writer import Writer
+
+        return Writer(self._directory, self._settings, self._counters, self._reporter)
+
+    def _add(self, name: str, pack: KernelPack, replace: bool) -> bool:
+        """Insert under a plain name, and say whether that wrote anything."""
+        from kernel_cache.store.placement import Request
+
+        return self._writer.insert(Request(check_new_name(name), None, pack, replace)).written
+
+    def _require_writable(self) -> None:
+        if not self._writable:
+            setting = "readonly" if self._settings.readonly else "disable"
+            raise KernelCacheError(f"{self._directory.root}: is not changed while {setting} is set")
+
+    def _require_compiling(self, name: str) -> None:
+        if self._no_compile:
+            source = self._settings.sources.get("no_compile", "")
+            setting = source if source.startswith("KCACHE") else "no_compile"
+            raise MissError(f"{name}: is not in the cache at {self.path}, and {setting} forbids compiling it")
+
+    def _build(self, key: KernelKey | str, build: Callable[[], KernelPack]) -> KernelPack:
+        from kernel_cache.store.placement import Request
+
+        name, _ = _identify(key)
+        self._require_compiling(name)
+        started = time.monotonic()
+        pack = _checked(build(), name)
+        elapsed = round((time.monotonic() - started) * 1000)
+        self._counters.add("builds")
+        self._counters.add("build_ms", elapsed)
+        request = Request(name, key if isinstance(key, KernelKey) else None, pack, build_ms=elapsed)
+        if not self._writable:
+            return request.sealed(None)
+        stored = self._writer.store(request).pack
+        self._lookup.accept(stored)
+        return stored
+
+    def _record(self, name: str, tier: str, pack: KernelPack | None, miss: Miss | None, report: bool = True) -> None:
+        outcome = tier if pack is not None else f"misses.{miss.reason if miss else ABSENT}"
+        if pack is not None:
+            self._counters.hit(tier, pack)
+        else:
+            self._counters.add(outcome)
+        if self._debug:
+            logger().debug(
+                "kcache: %s: %s",
+                printable(name),
+                outcome.replace("hits.", "hit, ").replace("misses.", "miss, "),
+            )
+        if report:
+            self._report_faults(miss)
+
+    def _report_faults(self, miss: Miss | None) -> None:
+        for fault in miss.faults if miss else ():
+            self._reporter.trouble(fault, "treating it as a miss")
+
+
+def _identify(key: KernelKey | str) -> tuple[str, str | None]:
+    return (key._name, key._digest) if isinstance(key, KernelKey) else (check_name(key), None)
+
+
+def _checked(pack: object, name: str) -> KernelPack:
+    if not isinstance(pack, KernelPack):
+        raise ArgumentError(f"{name}: expected a KernelPack, not {type(pack).__name__}; see KernelPack.create")
+    return pack

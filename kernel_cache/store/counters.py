@@ -1,0 +1,120 @@
+"""What one cache object has counted and used, kept in memory until it can be written off a hit's path."""
+
+import os
+import sys
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from time import monotonic
+
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.tally import Tally
+
+TIER_DIRECTORY, TIER_LAYER, TIER_MEMORY = "hits.directory", "hits.layer", "hits.memory"
+_TOUCH_INTERVAL_SECONDS = 60.0
+
+_live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
+
+
+class Counters:
+    def __init__(self, directory: str | None, writable: bool) -> None:
+        self._directory = directory
+        self._tally = None if directory is None else Tally(directory)
+        self._writable = writable
+        self._start_afresh()
+        _watch_forks()
+        _live.add(self)
+
+    def _start_afresh(self) -> None:
+        # Counts only grow, and a flush writes the difference, so counting needs no lock.
+        self._counts: defaultdict[str, int] = defaultdict(int)
+        self._flushed: dict[str, int] = {}
+        self._used: dict[str, None] = {}
+        self._flushing = threading.RLock()
+        self._next_touch = 0.0
+
+    def add(self, name: str, amount: int = 1) -> None:
+        self._counts[name] += amount
+        _flush_when_worker_ends(os.getpid())
+
+    def hit(self, tier: str, pack: KernelPack) -> None:
+        counts = self._counts
+        counts[tier] += 1
+        member = pack._document.get("kcache")
+        if member:
+            saved = member.get("build_ms")
+            if type(saved) is int:
+                counts["saved_ms"] += saved
+            if pack._path and (tier is TIER_DIRECTORY or (tier is TIER_MEMORY and self._owns(pack._path))):
+                self._used[pack._path] = None
+        if monotonic() > self._next_touch:
+            # A process that only ever hits must still keep its entries from looking unused.
+            if self._next_touch:
+                self._touch_used()
+            self._next_touch = monotonic() + _TOUCH_INTERVAL_SECONDS
+            _flush_when_worker_ends(os.getpid())
+
+    def pending(self) -> dict[str, int]:
+        counts = self._counts.copy()
+        return {name: change for name, count in counts.items() if (change := count - self._flushed.get(name, 0))}
+
+    def totals(self) -> dict[str, int]:
+        """What every process has written, plus what this one has not yet."""
+        with self._flushing:
+            totals = {} if self._tally is None else self._tally.read()
+            for name, amount in self.pending().items():
+                totals[name] = totals.get(name, 0) + amount
+            return totals
+
+    def flush(self, assigned: Mapping[str, int] | None = None) -> dict[str, int]:
+        """Write what is pending, set the numbers in `assigned`, and return the shared totals."""
+        self._touch_used()
+        with self._flushing:
+            pending = self.pending()
+            if self._tally is None or not self._writable or not (pending or assigned):
+                return self.totals()
+            totals = self._tally.update(pending, assigned or {})
+            for name, amount in pending.items():
+                self._flushed[name] = self._flushed.get(name, 0) + amount
+            return totals
+
+    def flush_quietly(self) -> None:
+        """A hit needs no successful write, so failing to record it is not even a warning."""
+        with suppress(OSError):
+            if self._used or self.pending():
+                self.flush()
+
+    def _owns(self, path: str) -> bool:
+        return path.startswith(f"{self._directory}/")
+
+    def _touch_used(self) -> None:
+        """Eviction goes by the modification time of an entry's JSON."""
+        used, self._used = self._used, {}
+        if self._writable:
+            for path in list(used):
+                with suppress(OSError):
+                    os.utime(path)
+
+
+@cache
+def _watch_forks() -> None:
+    def forget_the_parents_counts() -> None:
+        for counters in list(_live):
+            counters._start_afresh()
+
+    os.register_at_fork(after_in_child=forget_the_parents_counts)
+
+
+@cache
+def _flush_when_worker_ends(_pid: int) -> None:
+    """A `multiprocessing` worker leaves through `os._exit`, which skips `atexit`."""
+
+    def flush_all() -> None:
+        for counters in list(_live):
+            counters.flush_quietly()
+
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, flush_all, exitpriority=0)

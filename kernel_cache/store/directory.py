@@ -1,0 +1,230 @@
+"""Changing a directory of entries so that a reader, or a crash, never finds half of one.
+
+Publishing:
+  1. write every file under `.kcache/tmp`, the JSON last;
+  2. link the binary into place: of racing writers, only the first succeeds and goes on;
+  3. rename the further files and the `.info` into place;
+  4. rename the JSON into place. The entry now exists.
+
+Removing:
+  1. rename the JSON into `.kcache/tmp`. The entry is now gone;
+  2. delete the other files, the binary last;
+  3. delete the renamed JSON.
+
+Either way a writer that dies leaves a JSON under `.kcache/tmp`, which tells `sweep` what else it left.
+Every method may raise OSError; the callers decide what that means.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from kernel_cache.errors import NotAKernelError
+from kernel_cache.pack.files import read_start
+from kernel_cache.pack.names import FILES_SUFFIX
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.entry_files import Author, entry_files, guess_entry_files, size_on_disk
+from kernel_cache.store.tally import STATE_FOLDER
+
+TAG_FILE = "CACHEDIR.TAG"
+_TAG = (
+    b"Signature: 8a477f597d28d172789f06886806bc55\n"
+    b"# kcache created this directory. Backup tools may skip it: https://bford.info/cachedir/\n"
+)
+
+
+class Directory:
+    def __init__(self, root: str, *, private: bool = False, tagged: bool = True) -> None:
+        self.root = root
+        self.temporary_folder = os.path.join(root, STATE_FOLDER, "tmp")
+        self.lock_folder = os.path.join(root, STATE_FOLDER, "locks")
+        self._private = private
+        self._tagged = tagged
+
+    def base(self, name: str) -> str:
+        """The path of an entry's files, without a suffix."""
+        return f"{self.root}/{name}"
+
+    def is_ours(self) -> bool:
+        """Whether kcache created the directory, so that whatever is in it is cache."""
+        with suppress(OSError):
+            return self._private or b"kcache" in read_start(os.path.join(self.root, TAG_FILE), 512)
+        return False
+
+    def create(self) -> None:
+        """Make the directory if it is not there. It appears with its tag, or not at all."""
+        if os.path.isdir(self.root):
+            return
+        parent, name = os.path.split(self.root)
+        os.makedirs(parent, exist_ok=True)
+        draft = os.path.join(parent, f".{name[:40]}.{_unique()}")
+        try:
+            os.mkdir(draft, 0o700 if self._private else 0o777)
+            if self._tagged:
+                _write_new(os.path.join(draft, TAG_FILE), _TAG)
+            os.rename(draft, self.root)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            if not os.path.isdir(self.root):
+                raise OSError(error.errno, error.strerror, self.root) from None
+
+    def make_folder(self, path: str) -> None:
+        self.create()
+        os.makedirs(path, exist_ok=True)
+
+    def write_file(self, relative_path: str, data: bytes) -> None:
+        """Create or replace one file in one step."""
+        with self._drafts(relative_path) as drafts:
+            self._rename(drafts.write("tmp", data), self.base(relative_path))
+
+    def publish(self, name: str, pack: KernelPack, info: bytes | None, *, replace: bool) -> tuple[int, int] | None:
+        """Write a sealed pack, first removing what is in its way if `replace` is set.
+
+        Returns the change in the cache's bytes and entries, or None if another writer's binary is in place.
+        """
+        base = self.base(name)
+        with self._drafts(name) as drafts:
+            binary = drafts.write("bin", pack.binary)
+            moves = [
+                (drafts.write(str(index), data), f"{base}{FILES_SUFFIX}/{label}")
+                for index, (label, data) in enumerate(pack.files.items())
+            ]
+            if info is not None:
+                moves.append((drafts.write("info", info), base + ".info"))
+            json_draft = drafts.write("json", pack._raw)
+            # Only now, so that a full disk does not cost us the old entry.
+            freed = self._clear_way(name, pack.suffix) if replace else 0
+            if not self._link(binary, base + pack.suffix):
+                return None
+            try:
+                for draft, path in moves:
+                    self._rename(draft, path)
+                self._rename(json_draft, base + ".json")
+            except BaseException:
+                if os.path.lexists(json_draft) or not os.path.lexists(base + ".json"):
+                    with suppress(OSError):
+                        delete_files(base, [*(path for _, path in moves), base + pack.suffix])
+                raise
+            drafts.forget(json_draft, *(draft for draft, _ in moves))
+        return stored_size(pack, info) - freed, 0 if freed else 1
+
+    def remove(self, name: str, *, keep_info: bool = False) -> int:
+        """Delete an entry, and return the bytes that it held if kcache wrote it."""
+        base = self.base(name)
+        try:
+            files = entry_files(base)
+        except FileNotFoundError:
+            if not os.path.islink(base + ".json"):
+                raise
+            files = guess_entry_files(base, base + ".json")
+        except NotAKernelError:
+            files = guess_entry_files(base, base + ".json")
+        size = size_on_disk([base + ".json", *files.paths]) if files.author is Author.KCACHE else 0
+        with self._drafts(name) as drafts:
+            self._rename(base + ".json", drafts.reserve("json"))
+            delete_files(base, [path for path in files.paths if not (keep_info and path == base + ".info")])
+        return size
+
+    def tidy(self) -> None:
+        """Remove `.kcache` if nothing is in it, from a folder that is not a cache."""
+        for folder in (self.lock_folder, self.temporary_folder, os.path.dirname(self.lock_folder)):
+            with suppress(OSError):
+                os.rmdir(folder)
+
+    def _clear_way(self, name: str, suffix: str) -> int:
+        freed = 0
+        with suppress(FileNotFoundError):
+            freed = self.remove(name, keep_info=True)
+        with suppress(FileNotFoundError):
+            os.unlink(self.base(name) + suffix)
+        return freed
+
+    def _link(self, draft: str, path: str) -> bool:
+        try:
+            try:
+                os.link(draft, path)
+            except FileNotFoundError:
+                self.make_folder(os.path.dirname(path))
+                os.link(draft, path)
+        except OSError:
+            # Either the name is taken, or this file system has no hard links.
+            if os.path.lexists(path):
+                return os.path.samefile(draft, path)  # NFS can fail a link that it has made
+            self._rename(draft, path)
+        return True
+
+    def _rename(self, source: str, path: str) -> None:
+        try:
+            os.rename(source, path)
+        except FileNotFoundError:
+            os.lstat(source)
+            self.make_folder(os.path.dirname(path))
+            os.rename(source, path)
+
+    @contextmanager
+    def _drafts(self, name: str) -> Iterator["_Drafts"]:
+        drafts = _Drafts(self, f"{self.temporary_folder}/{name}.{_unique()}")
+        try:
+            yield drafts
+        finally:
+            drafts.discard()
+
+
+class _Drafts:
+    """The temporary files of one change, named `NAME.RANDOM.ROLE`."""
+
+    def __init__(self, directory: Directory, prefix: str) -> None:
+        self._directory = directory
+        self._prefix = prefix
+        self._paths: list[str] = []
+
+    def reserve(self, role: str) -> str:
+        self._paths.append(f"{self._prefix}.{role}")
+        return self._paths[-1]
+
+    def write(self, role: str, data: bytes) -> str:
+        path = self.reserve(role)
+        try:
+            _write_new(path, data)
+        except FileNotFoundError:
+            self._directory.make_folder(os.path.dirname(path))
+            _write_new(path, data)
+        return path
+
+    def forget(self, *moved: str) -> None:
+        self._paths = [path for path in self._paths if path not in moved]
+
+    def discard(self) -> None:
+        for path in self._paths:
+            with suppress(OSError):
+                os.unlink(path)
+
+
+def stored_size(pack: KernelPack, info: bytes | None) -> int:
+    return len(pack._raw) + len(pack.binary) + sum(map(len, pack.files.values())) + len(info or b"")
+
+
+def delete_files(base: str, paths: Iterable[str]) -> None:
+    """Delete an entry's files in order. Its folder of further files goes too, if that empties it."""
+    for path in paths:
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            os.unlink(path)
+        if path.startswith(f"{base}{FILES_SUFFIX}/"):
+            with suppress(OSError):
+                os.rmdir(base + FILES_SUFFIX)
+
+
+def _write_new(path: str, data: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+    finally:
+        os.close(descriptor)
+
+
+def _unique() -> str:
+    """Random, since hosts and containers that share a directory also share process ids."""
+    return os.urandom(8).hex()

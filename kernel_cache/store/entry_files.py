@@ -1,0 +1,95 @@
+"""Which files on disk make up an entry, and who wrote it. Nothing else is ever deleted."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from kernel_cache.errors import DamagedError, NewerFormatError
+from kernel_cache.pack.careful import binary_names, listed_files, read_document
+from kernel_cache.pack.files import read_start
+from kernel_cache.pack.json_info import KernelJsonInfo
+from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_suffix
+from kernel_cache.pack.seal import MEMBER, check_seal, is_untouched
+
+
+class Author(Enum):
+    KCACHE = "kcache"
+    FOREIGN = "foreign"
+    NEWER = "newer"  # a later kcache; the entry may have files that this one cannot know
+    UNKNOWN = "unknown"  # the JSON is too damaged to tell
+
+
+@dataclass(frozen=True, slots=True)
+class EntryFiles:
+    """The paths that may belong to an entry besides its JSON, with its binary last."""
+
+    author: Author
+    paths: tuple[str, ...]
+
+
+def entry_files(base: str, json_path: str | None = None) -> EntryFiles:
+    """The files of the entry at `base`, a path without `.json`, going by its JSON or the one at `json_path`.
+
+    An absent JSON is a FileNotFoundError, and one that is no kernel's a NotAKernelError.
+    """
+    json_path = json_path or base + ".json"
+    try:
+        raw, document = read_document(json_path)
+        check_seal(raw, document, json_path)
+        further = _further_files(base, listed_files(document, json_path))
+        binaries = _binaries(base, raw, document)
+    except NewerFormatError:
+        return EntryFiles(Author.NEWER, ())
+    except DamagedError:
+        return guess_entry_files(base, json_path)
+    author = Author.KCACHE if MEMBER in document else Author.FOREIGN
+    return EntryFiles(author, (base + ".info", *further, *binaries))
+
+
+def guess_entry_files(base: str, json_path: str) -> EntryFiles:
+    """The files of an entry whose JSON cannot be trusted. Of several possible binaries, none is taken."""
+    text = b""
+    with suppress(OSError):
+        text = read_start(json_path, 1 << 16)
+    named = [suffix.decode() for suffix in re.findall(rb'"(?:binFileSuffix|suffix)"\s*:\s*"(\.\w+)"', text)]
+    binaries = _existing(base, filter(is_suffix, named)) or _existing(base, BINARY_SUFFIXES)
+    labels: list[str] = []
+    with suppress(OSError):
+        labels = os.listdir(base + FILES_SUFFIX)
+    author = Author.KCACHE if b'"%s"' % MEMBER.encode() in text else Author.UNKNOWN
+    binary = binaries if len(binaries) == 1 else []
+    return EntryFiles(author, (base + ".info", *_further_files(base, labels), *binary))
+
+
+def size_on_disk(paths: Iterable[str]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            total += os.lstat(path).st_size
+    return total
+
+
+def _binaries(base: str, raw: bytes, document: Mapping[str, Any]) -> list[str]:
+    member = document.get(MEMBER, {})
+    folder, stem = os.path.split(base)
+    is_plain = document.get("binFileName", stem) == stem and "objSha256" not in document
+    if is_plain and is_untouched(raw) and is_suffix(member.get("suffix")):
+        return [base + member["suffix"]]
+    paths = [os.path.join(folder, name) for name in binary_names(stem, KernelJsonInfo.parse(document))]
+    own = [path for path in paths if os.path.splitext(path)[0] == base and os.path.lexists(path)]
+    # A binary under another stem is this entry's only if no JSON of that stem claims it.
+    return own or [path for path in paths if not os.path.lexists(os.path.splitext(path)[0] + ".json")]
+
+
+def _further_files(base: str, labels: Iterable[str]) -> list[str]:
+    folder = base + FILES_SUFFIX
+    paths = [os.path.join(folder, label) for label in labels]
+    return [] if paths and os.path.islink(folder) else paths
+
+
+def _existing(base: str, suffixes: Iterable[str]) -> list[str]:
+    return [base + suffix for suffix in dict.fromkeys(suffixes) if os.path.lexists(base + suffix)]

@@ -1,0 +1,66 @@
+"""The entries in a directory with their sizes and ages, and deleting the least recently used."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from kernel_cache.errors import NotAKernelError
+from kernel_cache.store.directory import Directory
+from kernel_cache.store.entry_files import Author, entry_files, size_on_disk
+from kernel_cache.store.locks import EntryLock, try_lock
+from kernel_cache.store.scan import list_tree
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    name: str
+    author: Author
+    size: int
+    used_ns: int
+    inode: int
+
+
+def take_inventory(directory: Directory) -> list[Item]:
+    """Every entry that can be read, least recently used first. No binary is read."""
+    items = []
+    for name in list_tree(directory.root).names:
+        base = directory.base(name)
+        try:
+            status = os.lstat(base + ".json")
+            files = entry_files(base)
+            size = status.st_size + size_on_disk(files.paths)
+        except (OSError, NotAKernelError):
+            continue
+        items.append(Item(name, files.author, size, status.st_mtime_ns, status.st_ino))
+    items.sort(key=lambda item: item.used_ns)
+    return items
+
+
+def remove_if_unchanged(directory: Directory, item: Item, still_due: Callable[[], bool] | None = None) -> bool:
+    """Delete an entry unless it is being built, or was used or replaced since the inventory."""
+    with EntryLock.of(directory, item.name) as lock:
+        if not try_lock(lock):
+            return False
+        try:
+            status = os.lstat(directory.base(item.name) + ".json")
+            if (status.st_ino, status.st_mtime_ns) != (item.inode, item.used_ns):
+                return False
+            if still_due is not None and not still_due():
+                return False
+            directory.remove(item.name)
+        except FileNotFoundError:
+            return False
+        return True
+
+
+def trim(items: Iterable[Item], max_size: float, max_entries: float, remove: Callable[[Item], bool]) -> Iterator[Item]:
+    """Offer `items` to `remove` in order until the rest fit, yielding those that it took."""
+    items = list(items)
+    size, count = sum(item.size for item in items), len(items)
+    for item in items:
+        if size <= max_size and count <= max_entries:
+            return
+        if remove(item):
+            size -= item.size
+            count -= 1
+            yield item

@@ -1,0 +1,105 @@
+"""KernelKey: the hash of everything that goes into a build."""
+
+import json
+from collections.abc import Mapping
+from hashlib import sha256
+from math import isfinite
+from typing import Any
+
+from kernel_cache.errors import ArgumentError, brief
+from kernel_cache.pack.canonical import encode
+from kernel_cache.pack.jsonio import freeze
+from kernel_cache.pack.names import check_stem
+
+_VERSION_TAG = b"kcache key 1\0"
+_MAX_LABEL_BYTES = 160
+_LONGEST_RECORDED_TEXT = 4096
+
+
+class KernelKey:
+    """Identifies a build by a label and its fields: the source, flags, compiler and target.
+
+    Fields are None, bool, int, float, str, bytes, and lists, tuples and mappings of those.
+    """
+
+    __slots__ = ("_digest", "_fields", "_label", "_name")
+
+    def __init__(self, label: str, fields: Mapping[str, Any]) -> None:
+        if len(check_stem(label).encode(errors="surrogatepass")) > _MAX_LABEL_BYTES:
+            raise ArgumentError(f"{brief(label)} is too long for a key's label: at most {_MAX_LABEL_BYTES} bytes")
+        if not isinstance(fields, Mapping):
+            raise ArgumentError(f"key {label!r}: the fields must be a mapping, not {type(fields).__name__}")
+        try:
+            encoded = encode([label, fields])
+        except ArgumentError as error:
+            raise ArgumentError(f"key {label!r}: {_blame(fields)}{error}") from None
+        self._label = label
+        self._digest = sha256(_VERSION_TAG + encoded).hexdigest()
+        self._name = f"{label}_{self._digest[:32]}"
+        self._fields: dict[str, Any] = _snapshot(fields)
+
+    @property
+    def label(self) -> str:
+        return self._label
+
+    @property
+    def digest(self) -> str:
+        """The full sha256, in hex. A hit compares all of it."""
+        return self._digest
+
+    @property
+    def name(self) -> str:
+        """The entry's name: the label and half of the digest."""
+        return self._name
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """The fields as they were when the key was made, read-only."""
+        fields: Mapping[str, Any] = freeze(self._fields)
+        return fields
+
+    def __eq__(self, other: object) -> bool:
+        return self._digest == other._digest if isinstance(other, KernelKey) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"<KernelKey {self._name!r}>"
+
+    def _request(self) -> bytes:
+        """The text of the entry's `.info`."""
+        request = {"label": self._label, "key": self._digest, "fields": _recorded(self._fields)}
+        return json.dumps(request, separators=(",", ":")).encode() + b"\n"
+
+
+def _blame(fields: Mapping[str, Any]) -> str:
+    for name, value in fields.items():
+        try:
+            encode([[value]])
+        except ArgumentError:
+            return f"field {name!r}: "
+    return ""
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Mapping):
+        return {name: _snapshot(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_snapshot(item) for item in value]
+    return bytes(value) if isinstance(value, bytearray) else value
+
+
+def _recorded(value: Any) -> Any:
+    """A field as JSON. Bytes and long text stand as their hash, which is enough to tell what changed."""
+    if isinstance(value, dict):
+        return {name: _recorded(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_recorded(item) for item in value]
+    if isinstance(value, str) and len(value) > _LONGEST_RECORDED_TEXT:
+        value = value.encode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return {"sha256": sha256(value).hexdigest(), "size": len(value)}
+    return repr(value) if isinstance(value, float) and not isfinite(value) else value

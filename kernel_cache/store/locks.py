@@ -1,0 +1,122 @@
+"""One lock per entry, so that it is built once. Locks only save work: nothing is wrong without them.
+
+A holder deletes its lock file before letting go, so that lock files do not pile up. That allows this:
+  1. B opens the file;
+  2. A deletes it and lets go;
+  3. B locks the deleted file, while C creates and locks a new one.
+So whoever gets a lock checks that the path still names the file that it locked.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from filelock import BaseFileLock, FileLock, Timeout
+from xxhash import xxh3_128_hexdigest
+
+from kernel_cache.pack.files import read_start
+from kernel_cache.store.directory import Directory
+
+_FIRST_POLL_SECONDS = 0.001
+_LONGEST_POLL_SECONDS = 0.05
+
+# (process, thread, path) of each lock held, because a build may itself store under the key being built.
+_held: set[tuple[int, int, str]] = set()
+
+
+class EntryLock:
+    """Leaving the `with` block lets go of the lock, if `acquire` got it."""
+
+    def __init__(self, directory: Directory, path: str) -> None:
+        self._directory = directory
+        self._path = path
+        self._owner = (os.getpid(), threading.get_ident(), path)
+        self._lock: BaseFileLock | None = None
+        self._descriptor = -1
+
+    @classmethod
+    def of(cls, directory: Directory, name: str) -> "EntryLock":
+        return cls(directory, f"{directory.lock_folder}/{xxh3_128_hexdigest(os.fsencode(name))}.lock")
+
+    def acquire(self, timeout: float = 0, give_up: Callable[[float], bool] | None = None) -> bool:
+        """Wait for the lock until `timeout`, or until `give_up(seconds waited)`. OSError: locks do not work."""
+        if self._owner in _held:
+            return True
+        started = time.monotonic()
+        pause = _FIRST_POLL_SECONDS
+        while not self._try():
+            waited = time.monotonic() - started
+            if waited >= timeout or (give_up is not None and give_up(waited)):
+                return False
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+        _held.add(self._owner)
+        return True
+
+    def holder(self) -> str:
+        with suppress(OSError):
+            if text := read_start(self._path, 200):
+                return text.decode(errors="replace").strip()
+        return "an unknown process"
+
+    def __enter__(self) -> "EntryLock":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        if self._lock is None or os.getpid() != self._owner[0]:
+            return  # a child forked during a build leaves the lock to its parent
+        _held.discard(self._owner)
+        with suppress(OSError):
+            if self._is_current():
+                os.unlink(self._path)
+        self._release()
+
+    def _try(self) -> bool:
+        if not os.path.isdir(self._directory.lock_folder):
+            # Before filelock does it, which would leave a new cache without its tag.
+            self._directory.make_folder(self._directory.lock_folder)
+        # A soft lock is a marker file, which a crash leaves locked for ever.
+        self._lock = FileLock(self._path, fallback_to_soft=False, on_acquired=self._remember)
+        try:
+            self._lock.acquire(blocking=False)
+        except (Timeout, FileNotFoundError):
+            self._lock = None
+            return False
+        except BaseException as error:
+            self._lock = None
+            if isinstance(error, OSError):
+                with suppress(OSError):
+                    if os.path.getsize(self._path) == 0:  # no holder has signed it, and nobody will sweep it
+                        os.unlink(self._path)
+            raise
+        if not self._is_current():
+            self._release()
+            return False
+        with suppress(OSError):
+            os.pwrite(self._descriptor, f"process {os.getpid()} on {os.uname().nodename}\n".encode(), 0)
+        return True
+
+    def _remember(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def _is_current(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except FileNotFoundError:
+            return False
+
+    def _release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with suppress(OSError):
+                lock.release()
+
+
+def try_lock(lock: EntryLock, timeout: float = 0) -> bool:
+    """Whether to go ahead: the lock is ours, or locks do not work here."""
+    try:
+        return lock.acquire(timeout)
+    except OSError:
+        return True

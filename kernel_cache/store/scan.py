@@ -1,0 +1,117 @@
+"""Walking a directory tree, and giving each file in it a verdict."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from kernel_cache.errors import DamagedError, NewerFormatError, NotAKernelError, explain_os_error, printable
+from kernel_cache.pack.careful import binary_names, read_carefully
+from kernel_cache.pack.names import FILES_SUFFIX, is_skipped_folder
+
+
+class Status(StrEnum):
+    OK = "ok"
+    DAMAGED = "damaged"
+    NEWER = "newer"  # needs a later kcache, so it could not be checked
+    SKIPPED = "skipped"  # JSON that is no kernel
+    LITTER = "litter"  # any other file that belongs to no entry
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What a scan found. `name` is an entry's name, or for litter the file's relative path."""
+
+    name: str
+    status: Status
+    reason: str | None = None
+    size: int = 0
+    # The binary of a pair whose JSON alone was renamed is not litter.
+    borrowed_files: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.OK
+
+
+@dataclass(slots=True)
+class Listing:
+    """The relative paths in a tree: JSON files without `.json`, files that share no JSON's stem, and
+    the folders that could not be listed."""
+
+    names: list[str] = field(default_factory=list)
+    strays: list[str] = field(default_factory=list)
+    unlisted: list[Verdict] = field(default_factory=list)
+
+    def leftovers(self, verdicts: Iterable[Verdict]) -> list[Verdict]:
+        """The verdicts on everything but the JSON files, given those on the JSON files."""
+        borrowed = {path for verdict in verdicts for path in verdict.borrowed_files}
+        litter = [Verdict(path, Status.LITTER) for path in self.strays if path not in borrowed]
+        return self.unlisted + litter
+
+
+def list_tree(root: str) -> Listing:
+    """List a tree without reading any file. Links to folders are not followed."""
+    listing = Listing()
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        try:
+            files, folders = list_folder(os.path.join(root, prefix))
+        except OSError as error:
+            reason = printable(explain_os_error(error, root))
+            listing.unlisted.append(Verdict(prefix or ".", Status.DAMAGED, reason))
+            continue
+        stems = {name[:-5] for name in files if name.endswith(".json")}
+        listing.names += (prefix + stem for stem in stems)
+        listing.strays += (
+            prefix + name
+            for name in files
+            if name.rpartition(".")[0] not in stems and name not in ("CACHEDIR.TAG", "kcache.toml")
+        )
+        pending += (f"{prefix}{name}/" for name in folders)
+    listing.names.sort()
+    listing.strays.sort()
+    return listing
+
+
+def list_folder(path: str) -> tuple[list[str], list[str]]:
+    """The visible files of one folder, and those of its folders that may hold entries."""
+    files, folders = [], []
+    with os.scandir(path) as children:
+        for child in children:
+            name = child.name
+            if child.is_dir(follow_symlinks=False):
+                if not is_skipped_folder(name):
+                    folders.append(name)
+            elif not name.startswith(".") and not name.endswith(FILES_SUFFIX):
+                files.append(name)
+    return files, folders
+
+
+def judge(root: str, name: str) -> Verdict | None:
+    """Verify one JSON file and whatever it describes. None if it has gone since it was listed."""
+    path = os.path.join(root, name + ".json")
+    try:
+        pack = read_carefully(path)
+    except NotAKernelError as error:
+        return Verdict(name, Status.SKIPPED, str(error))
+    except NewerFormatError as error:
+        return Verdict(name, Status.NEWER, str(error))
+    except DamagedError as error:
+        return Verdict(name, Status.DAMAGED, str(error))
+    except FileNotFoundError:
+        if os.path.islink(path):
+            return Verdict(name, Status.DAMAGED, printable(f"{path}: is a broken symbolic link"))
+        return None
+    except OSError as error:
+        return Verdict(name, Status.DAMAGED, printable(explain_os_error(error, path)))
+    folder = os.path.dirname(name)
+    borrowed = tuple(os.path.join(folder, file) for file in binary_names(pack.name, pack.json_info)[1:])
+    return Verdict(name, Status.OK, None, len(pack.binary) + sum(map(len, pack.files.values())), borrowed)
+
+
+def scan(root: str) -> list[Verdict]:
+    listing = list_tree(root)
+    verdicts = [verdict for name in listing.names if (verdict := judge(root, name))]
+    return verdicts + listing.leftovers(verdicts)

@@ -1,0 +1,118 @@
+"""A cache's settings: from arguments, else the environment, else the directory's `kcache.toml`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from kernel_cache.errors import ArgumentError, KernelCacheError, brief, explain_os_error
+from kernel_cache.pack.files import read_toml
+from kernel_cache.store.units import parse_count, parse_duration, parse_size, parse_switch
+
+SETTINGS_FILE = "kcache.toml"
+DEFAULT_MAX_SIZE = 10 << 30
+NO_HOME = "there is no home directory to keep a cache in: set KCACHE_DIR"
+
+
+def _parse_layers(value: object) -> tuple[str, ...]:
+    paths = value.split(os.pathsep) if isinstance(value, str) else value
+    if isinstance(paths, os.PathLike):
+        paths = [paths]
+    if isinstance(paths, Iterable) and not isinstance(paths, Mapping):
+        listed = list(paths)
+        if all(isinstance(path, (str, os.PathLike)) and "\0" not in os.fspath(path) for path in listed):
+            return tuple(os.path.expanduser(path) for path in listed if path)
+    raise ArgumentError(f"{brief(value)} is not a list of directories")
+
+
+PARSERS: Mapping[str, Callable[[object], Any]] = {
+    "max_size": parse_size,
+    "max_entries": parse_count,
+    "layers": _parse_layers,
+    "lock_timeout": parse_duration,
+    "readonly": parse_switch,
+    "no_compile": parse_switch,
+    "disable": parse_switch,
+    "strict": parse_switch,
+}
+
+
+class Settings:
+    """The values in force, and in `sources` where each one that is not a default came from."""
+
+    max_size: int | None = None  # None: the default if kcache created the directory. 0: no limit.
+    max_entries: int = 0
+    layers: tuple[str, ...] = ()
+    lock_timeout: float = 600.0
+    readonly: bool = False
+    no_compile: bool = False
+    disable: bool = False
+    strict: bool = False
+    file_error: str | None = None  # why the directory's file could not be read; its limits are then unknown
+
+    def __init__(self, directory: str | os.PathLike[str] | None, arguments: Mapping[str, object]) -> None:
+        self.sources: dict[str, str] = {}
+        self.directory = self._find_directory(directory)
+        for name in PARSERS:
+            variable = f"KCACHE_{name.upper()}"
+            if arguments.get(name) is not None:
+                self._set(name, arguments[name], "argument", name)
+            elif os.environ.get(variable, "").strip():
+                self._set(name, os.environ[variable], variable, variable)
+        self._read_file()
+
+    @property
+    def is_per_user(self) -> bool:
+        return "dir" not in self.sources
+
+    def require_directory(self) -> str:
+        if self.directory is None:
+            raise KernelCacheError(NO_HOME)
+        return self.directory
+
+    def refreshed(self) -> "Settings":
+        """A copy that has the directory's settings as they are now."""
+        fresh = object.__new__(Settings)
+        fresh.sources = {name: source for name, source in self.sources.items() if source != SETTINGS_FILE}
+        vars(fresh).update({name: getattr(self, name) for name in fresh.sources if name in PARSERS})
+        fresh.directory = self.directory
+        fresh._read_file()
+        return fresh
+
+    def _read_file(self) -> None:
+        """Names that the directory's file may not set are ignored."""
+        if self.directory is None:
+            return
+        path = os.path.join(self.directory, SETTINGS_FILE)
+        try:
+            for name, value in read_toml(path).items():
+                if name in PARSERS and name not in self.sources:
+                    self._set(name, value, SETTINGS_FILE, f"{path}: {name}")
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            # A directory that cannot be entered has no settings; its first use will say what is wrong.
+            if not isinstance(error, PermissionError) or os.path.lexists(path):
+                self.file_error = explain_os_error(error, path)
+        except KernelCacheError as error:
+            self.file_error = str(error)
+
+    def _set(self, name: str, value: object, source: str, blamed: str) -> None:
+        try:
+            parsed = PARSERS[name](value)
+        except ArgumentError as error:
+            raise ArgumentError(f"{blamed}: {error}") from None
+        if name == "layers":
+            base = str(self.directory) if source == SETTINGS_FILE else ""
+            parsed = tuple(os.path.abspath(os.path.join(base, path)) for path in parsed)
+        setattr(self, name, parsed)
+        self.sources[name] = source
+
+    def _find_directory(self, given: str | os.PathLike[str] | None) -> str | None:
+        for source, path in (("argument", given), ("KCACHE_DIR", os.environ.get("KCACHE_DIR"))):
+            if path:
+                self.sources["dir"] = source
+                return os.path.abspath(os.path.expanduser(path))
+        for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+            if os.path.isabs(base):
+                return os.path.join(base, "kcache")
+        return None

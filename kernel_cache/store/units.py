@@ -1,0 +1,59 @@
+"""Sizes, counts, durations and switches, as people write them."""
+
+import re
+
+from kernel_cache.errors import ArgumentError, brief
+
+_NUMBER = r"([0-9]{1,18}(?:\.[0-9]{1,9})?)"
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NO_LIMIT = ("none", "unlimited")
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from `500M`, `1.5 GiB` or a number; units are powers of 1024. 0 stands for no limit."""
+    text = str(value).strip().lower()
+    if text in _NO_LIMIT:
+        return 0
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])i?)?b?", text)
+    if match is None:
+        raise ArgumentError(f"{brief(value)} is not a size such as 500M or 10G")
+    return _whole(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")), value)
+
+
+def parse_count(value: object) -> int:
+    """A whole number. 0 stands for no limit."""
+    text = str(value).strip().lower()
+    if text in _NO_LIMIT:
+        return 0
+    if not re.fullmatch(r"[0-9][0-9_]{0,18}(\.0*)?", text):
+        raise ArgumentError(f"{brief(value)} is not a whole number such as 10000")
+    return int(text.partition(".")[0].replace("_", ""))
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from `90`, `10m`, `12h`, `30d` or `2w`."""
+    match = re.fullmatch(rf"{_NUMBER}\s*([smhdw]?)", str(value).strip().lower())
+    if match is None:
+        raise ArgumentError(f"{brief(value)} is not a duration such as 90s, 10m, 12h or 30d")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def parse_switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ArgumentError(f"{brief(value)} is neither on (1, true, yes) nor off (0, false, no)")
+    return text in ("1", "true", "yes", "on")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def _whole(size: float, value: object) -> int:
+    if 0 < size < 1:
+        raise ArgumentError(f"{brief(value)} is less than one byte; add a unit, as in 0.5G")
+    return int(size)

@@ -1,0 +1,146 @@
+"""Everything that a cache does after a miss. A process that only hits never imports this."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from kernel_cache.errors import KernelCacheError, NotAKernelError
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.reader import read_pack
+from kernel_cache.store.counters import Counters
+from kernel_cache.store.directory import Directory
+from kernel_cache.store.entry_files import Author, entry_files
+from kernel_cache.store.limits import Limiter
+from kernel_cache.store.locks import EntryLock, try_lock
+from kernel_cache.store.placement import NameTakenError, Placed, Request, place
+from kernel_cache.store.report import Reporter
+from kernel_cache.store.settings import Settings
+from kernel_cache.store.sweep import sweep
+
+# A caller who already has the kernel waits this long at most for somebody who is still building it.
+_WRITE_WAIT_SECONDS = 5.0
+_NAME_HOLDER_AFTER_SECONDS = 10.0
+_LOOK_EVERY_SECONDS = 0.5
+
+
+class Writer:
+    def __init__(self, directory: Directory, settings: Settings, counters: Counters, reporter: Reporter) -> None:
+        self._directory = directory
+        self._settings = settings
+        self._counters = counters
+        self._reporter = reporter
+        self._limiter = Limiter(directory, settings, counters)
+        self._has_swept = False
+
+    @contextmanager
+    def turn_to_build(self, name: str, has_arrived: Callable[[], bool]) -> Iterator[None]:
+        """Wait for the entry's lock, until the deadline or until somebody else has stored the entry."""
+        timeout = self._settings.lock_timeout
+        next_look = _LOOK_EVERY_SECONDS
+        arrived = False
+
+        def give_up(waited: float) -> bool:
+            nonlocal next_look, arrived
+            if waited >= next_look:
+                next_look = waited + _LOOK_EVERY_SECONDS
+                arrived = has_arrived()
+                if not arrived and _NAME_HOLDER_AFTER_SECONDS <= waited < timeout:
+                    self._reporter.warn_once(
+                        ("waiting", name),
+                        f"{name}: waiting up to {timeout:g} s for {lock.holder()}, which is building it",
+                    )
+            return arrived
+
+        with EntryLock.of(self._directory, name) as lock:
+            try:
+                timed_out = not lock.acquire(timeout, give_up) and not arrived
+            except OSError as error:
+                timed_out = False
+                self._reporter.trouble(error, "building without a lock")
+            if timed_out:
+                self._counters.add("lock_timeouts")
+                late = f"{name}: {lock.holder()} still holds its lock after {timeout:g} s (KCACHE_LOCK_TIMEOUT)"
+                self._reporter.trouble(KernelCacheError(late), "building it here")
+            yield
+
+    def insert(self, request: Request) -> Placed:
+        with self._turn_to_write(request.name):
+            placed = self.store(request)
+        self.settle(request.name)
+        return placed
+
+    def store(self, request: Request) -> Placed:
+        """Place a pack, with the entry's lock held if it could be had. Trouble costs the store, not the pack."""
+        try:
+            placed = place(self._directory, request, self._limiter.limits()[0])
+        except (OSError, KernelCacheError) as error:
+            if isinstance(error, NameTakenError) and not request.owns_name:
+                raise
+            self._counters.add("not_stored")
+            self._reporter.trouble(error, "the kernel is not cached")
+            return Placed(request.sealed(None))
+        self._counters.add("stores", placed.written)
+        self._counters.add("repairs", placed.repaired)
+        self._counters.add("bytes", placed.added_bytes)
+        self._counters.add("entries", placed.added_entries)
+        return placed
+
+    def settle(self, newest: str) -> None:
+        """The upkeep that follows a store. It runs without the entry's lock, so that no waiter waits for it."""
+        if not self._has_swept:
+            self._has_swept = True
+            sweep(self._directory)
+        try:
+            self._limiter.enforce(self._limiter.limits(), newest)
+        except FileNotFoundError:
+            pass  # the directory has gone, and the next store makes it again
+        except OSError as error:
+            self._reporter.trouble(error, "the cache's limits may not hold")
+
+    def invalidate(self, name: str, pack: KernelPack) -> bool:
+        with self._turn_to_write(name):
+            try:
+                with suppress(FileNotFoundError, KernelCacheError):
+                    if read_pack(self._directory.base(name) + ".json") == pack:
+                        self._remove(name)
+                        self._counters.add("invalidations")
+                        return True
+            except OSError as error:
+                self._reporter.trouble(error, "the rejected kernel stays in the cache")
+        return False
+
+    def remove(self, name: str) -> bool:
+        with EntryLock.of(self._directory, name) as lock:
+            try_lock(lock, _WRITE_WAIT_SECONDS)
+            base = self._directory.base(name)
+            with suppress(FileNotFoundError):
+                try:
+                    if entry_files(base).author is Author.NEWER:
+                        raise KernelCacheError(f"{base}.json: needs a later kcache, which knows its files")
+                except NotAKernelError:
+                    return False
+            try:
+                self._remove(name)
+            except FileNotFoundError:
+                return False
+        self._counters.flush_quietly()
+        return True
+
+    def save_info(self, name: str, text: bytes) -> None:
+        try:
+            self._directory.write_file(name + ".info", text)
+        except OSError as error:
+            self._reporter.trouble(error, "the compile request is not saved")
+
+    def _remove(self, name: str) -> None:
+        if size := self._directory.remove(name):
+            self._counters.add("bytes", -size)
+            self._counters.add("entries", -1)
+
+    @contextmanager
+    def _turn_to_write(self, name: str) -> Iterator[None]:
+        with EntryLock.of(self._directory, name) as lock:
+            try:
+                lock.acquire(min(self._settings.lock_timeout, _WRITE_WAIT_SECONDS))
+            except OSError as error:
+                self._reporter.trouble(error, "writing without a lock")
+            yield
