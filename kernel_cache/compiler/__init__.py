@@ -1,0 +1,1 @@
+"""From source to pack: manifests, keys and toolchains."""

@@ -1,0 +1,74 @@
+"""The manifest: a TOML file that lists kernels to build."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kernel_cache.errors import ArgumentError, DamagedError, brief, explain_os_error, suggestion
+from kernel_cache.pack.files import read_toml
+from kernel_cache.source.kernel import Kernel
+
+DEFAULT_MANIFEST = "kernels.toml"
+_KERNEL_KEYS = ("name", "source", "entry", "args", "flags", "defines", "include_dirs", "compiler")
+
+
+def read_manifest(path: str) -> list[Kernel]:
+    """The kernels of the manifest at `path`, or of `kernels.toml` in the directory there."""
+    if os.path.isdir(path):
+        path = os.path.join(path, DEFAULT_MANIFEST)
+    try:
+        manifest = read_toml(path)
+    except OSError as error:
+        raise ArgumentError(explain_os_error(error, path)) from None
+    except DamagedError as error:
+        raise ArgumentError(str(error)) from None
+    try:
+        return _kernels(manifest, os.path.dirname(os.path.abspath(path)))
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+
+
+def _kernels(manifest: Mapping[str, Any], root: str) -> list[Kernel]:
+    _check_keys(manifest, ("defaults", "kernel"))
+    defaults, tables = manifest.get("defaults", {}), manifest.get("kernel", [])
+    if not isinstance(tables, list) or not tables:
+        raise ArgumentError("lists no kernel; start each one with [[kernel]], in double brackets")
+    try:
+        _check_keys(defaults, _KERNEL_KEYS)
+    except ArgumentError as error:
+        raise ArgumentError(f"[defaults]: {error}") from None
+    kernels: dict[str, Kernel] = {}
+    for number, table in enumerate(tables, 1):
+        try:
+            _check_keys(table, _KERNEL_KEYS)
+            kernel = _kernel({**defaults, **table}, root)
+            if kernels.setdefault(kernel.name, kernel) is not kernel:
+                raise ArgumentError(f"an earlier kernel is named {kernel.name!r} too")
+        except ArgumentError as error:
+            name = table.get("name") if isinstance(table, dict) else None
+            raise ArgumentError(f"kernel {brief(name) if name else number}: {error}") from None
+    return list(kernels.values())
+
+
+def _kernel(table: dict[str, Any], root: str) -> Kernel:
+    if "source" not in table:
+        raise ArgumentError("has no source")
+    if isinstance(table.get("include_dirs"), list):
+        table["include_dirs"] = [_with_slashes(folder, root) for folder in table["include_dirs"]]
+    return Kernel.from_file(_with_slashes(table.pop("source"), root), root=root, **table)
+
+
+def _with_slashes(path: Any, root: str) -> Any:
+    """A path as written on Windows, unless a file really has a backslash in its name."""
+    if isinstance(path, str) and "\\" in path and not os.path.exists(os.path.join(root, path)):
+        return path.replace("\\", "/")
+    return path
+
+
+def _check_keys(table: object, known: tuple[str, ...]) -> None:
+    if not isinstance(table, dict):
+        raise ArgumentError(f"expected a table, not {brief(table)}")
+    for key in table:
+        if key not in known:
+            hint = suggestion(key.lower(), known) or f"; the keys are {', '.join(known)}"
+            raise ArgumentError(f"unknown key {brief(key)}{hint}")

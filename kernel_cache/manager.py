@@ -1,0 +1,186 @@
+"""KernelManager: from a kernel or a pack, through the cache and the stub table, to something callable."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from kernel_cache.errors import ArgumentError, LoadError
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.runtime.context import DeviceContext, DeviceContextKey, Module, Stub
+from kernel_cache.runtime.devices import get_device
+from kernel_cache.runtime.kernel_mod import KernelMod
+from kernel_cache.source.kernel import Kernel
+from kernel_cache.store.cache import KernelCache
+from kernel_cache.store.key import KernelKey
+from kernel_cache.store.report import logger
+
+if TYPE_CHECKING:
+    from kernel_cache.compiler.build import Build
+
+# The binary's sha256, the function's name and the launch metadata. Never a name alone: in real
+# directories most names that repeat have different bytes.
+_StubKey = tuple[str, str, Hashable]
+
+
+class KernelManager:
+    """The stub table of one device. Any number of threads may share it."""
+
+    def __init__(
+        self, device: str | DeviceContextKey | DeviceContext = "cpu", cache: KernelCache | None = None
+    ) -> None:
+        self.context = device if isinstance(device, DeviceContext) else get_device(device)
+        if cache is not None:
+            if not isinstance(cache, KernelCache):
+                raise ArgumentError(f"cache must be a KernelCache, not {type(cache).__name__}")
+            self.cache = cache
+        self._stubs: dict[_StubKey, Stub] = {}
+        self._ids = itertools.count(1)
+        self._lock = threading.Lock()
+        self._rebuilt: set[KernelKey] = set()
+
+    @cached_property
+    def cache(self) -> KernelCache:
+        """Where compiled kernels are kept; the default cache unless one was given."""
+        return KernelCache()
+
+    @property
+    def stubs(self) -> list[Stub]:
+        with self._lock:
+            return list(self._stubs.values())
+
+    def register(self, pack: KernelPack | Kernel, entry: str | None = None, *, force_reload: bool = False) -> Stub:
+        """The stub of a function, loading its binary if that is new. `entry` picks one of several.
+
+        `force_reload` loads a fresh copy; the old one is unloaded when nothing uses it any more.
+        """
+        if isinstance(pack, KernelPack) and not force_reload:
+            stub = self._stubs.get(_stub_key(pack, _pick_entry(pack, entry)))
+            if stub is not None:
+                return stub
+        pack, module = self._prepare(pack, force_reload)
+        return self._register(pack, module, _pick_entry(pack, entry))
+
+    def load(self, kernel: KernelPack | Kernel, entry: str | None = None) -> KernelMod:
+        """A callable kernel. A Kernel is compiled if it is not in the cache."""
+        return KernelMod(self.context, self.register(kernel, entry))
+
+    def load_all(self, pack: KernelPack | Kernel) -> dict[str, KernelMod]:
+        """Every function that the pack lists, by name."""
+        pack, module = self._prepare(pack, False)
+        names = [entry.name for entry in pack.json_info.entries]
+        return {name: KernelMod(self.context, self._register(pack, module, name)) for name in names}
+
+    def unload(self, target: KernelPack | Stub) -> int:
+        """Drop a stub, or all of a pack's, and return how many. A KernelMod or Stub that is still held
+        keeps working; the binary is unloaded when the last one goes."""
+        if isinstance(target, KernelPack):
+            return self._drop(lambda key, _: key[0] == target.sha256)
+        return self._drop(lambda _, stub: stub is target)
+
+    def unload_unused(self) -> int:
+        """Drop each stub that nobody else holds, directly or through a KernelMod. Returns how many."""
+        with self._lock:
+            count = len(self._stubs)
+            survivors = weakref.WeakValueDictionary(self._stubs)
+            self._stubs.clear()
+            self._stubs.update(survivors)
+            return count - len(self._stubs)
+
+    def close(self) -> None:
+        self._drop(lambda _key, _stub: True)
+
+    def __enter__(self) -> "KernelManager":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _prepare(self, source: KernelPack | Kernel, reload: bool) -> tuple[KernelPack, Module]:
+        if isinstance(source, Kernel):
+            from kernel_cache.compiler.build import build_kernel
+
+            pack, module = self._load_built(lambda: build_kernel(source, self.cache), reload)
+        elif not isinstance(source, KernelPack):
+            raise ArgumentError(f"expected a KernelPack or a Kernel, not {type(source).__name__}")
+        elif self.context.needs_linking(source):
+            pack, module = source, self._link(source, reload)
+        else:
+            pack, module = source, self._load(source, reload)
+        if reload:
+            self.unload(pack)
+        return pack, module
+
+    def _load(self, pack: KernelPack, reload: bool) -> Module:
+        with _naming(pack):
+            self.context.check(pack)
+            return self.context.module(pack, reload=reload)
+
+    def _link(self, pack: KernelPack, reload: bool) -> Module:
+        from kernel_cache.compiler.build import link_object
+
+        with _naming(pack):
+            self.context.check(pack)
+        return self._load_built(lambda: link_object(pack, self.cache), reload)[1]
+
+    def _load_built(self, obtain: Callable[[], "Build"], reload: bool) -> tuple[KernelPack, Module]:
+        """Load what the cache gives. If the loader rejects an older build, build again, but only once."""
+        build = obtain()
+        try:
+            return build.pack, self._load(build.pack, reload)
+        except LoadError as error:
+            if build.key is None:
+                raise
+            with self._lock:
+                is_stale = not build.compiled and build.key not in self._rebuilt
+                self._rebuilt.add(build.key)
+            if not is_stale:
+                raise
+            logger().warning("kcache: %s; building it again", error)
+            self.cache.invalidate(build.key, build.pack)
+        pack = obtain().pack
+        return pack, self._load(pack, reload)
+
+    def _register(self, pack: KernelPack, module: Module, name: str) -> Stub:
+        info = pack.json_info
+        key = _stub_key(pack, name)
+        with self._lock:
+            stub = self._stubs.get(key)
+            if stub is None:
+                with _naming(pack):
+                    handle = self.context.find_function(module.handle, name)
+                stub = self._stubs[key] = Stub(next(self._ids), name, handle, info.block_dim, info, module)
+            return stub
+
+    def _drop(self, is_dropped: Callable[[_StubKey, Stub], bool]) -> int:
+        with self._lock:
+            dropped = [self._stubs.pop(key) for key, stub in list(self._stubs.items()) if is_dropped(key, stub)]
+        return len(dropped)
+
+
+def _pick_entry(pack: KernelPack, entry: str | None) -> str:
+    if entry is not None:
+        return entry
+    names = [each.name for each in pack.json_info.entries]
+    if len(names) > 1:
+        listed = ", ".join(names[:5]) + (", …" if len(names) > 5 else "")
+        raise ArgumentError(f"{pack.name}: has {len(names)} entries, so choose one of: {listed}")
+    return names[0]
+
+
+def _stub_key(pack: KernelPack, name: str) -> _StubKey:
+    info = pack.json_info
+    sizes = (info.block_dim, info.grid, info.block, info.workspaces, info.op_para_size, info.overflow_size)
+    return pack.sha256, name, (info.dialect, info.magic, info.args, info.parameters, info.intercore_sync, sizes)
+
+
+@contextmanager
+def _naming(pack: KernelPack) -> Iterator[None]:
+    """A device gives the cause of a refusal; this adds which file it was."""
+    try:
+        yield
+    except LoadError as error:
+        raise LoadError(f"{pack.path or pack.name}: {error}") from error.__cause__

@@ -1,0 +1,65 @@
+"""Loading a shared library from bytes, so that the code that runs is the code that was hashed."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kernel_cache.errors import LoadError
+
+libc = ctypes.CDLL(None)
+# Before glibc 2.34 these live in libdl.
+_dl = libc if hasattr(libc, "dlopen") else ctypes.CDLL("libdl.so.2")
+_dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(("dlopen", _dl))
+_dlsym = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(("dlsym", _dl))
+_dlclose = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", _dl))
+_dlerror = ctypes.CFUNCTYPE(ctypes.c_char_p)(("dlerror", _dl))
+
+
+def open_library(binary: bytes, needed: tuple[str, ...]) -> int:
+    """Load `binary` as a new library, whatever is loaded already. No descriptor stays open."""
+    try:
+        with _as_file(binary) as path:
+            handle: int | None = _dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_LOCAL)
+            if not handle:
+                reason = os.fsdecode(_dlerror() or b"no reason given").removeprefix(f"{path}: ")
+                raise LoadError(f"the dynamic loader refused it: {reason}")
+    except OSError as error:
+        raise LoadError(f"it could not be handed to the dynamic loader: {error.strerror}") from error
+    # What it brought in stays for good: unloading OpenMP's runtime under its idle threads is a crash.
+    for name in needed:
+        _dlopen(os.fsencode(name), os.RTLD_LAZY | os.RTLD_NOLOAD | os.RTLD_NODELETE)
+    return handle
+
+
+def close_library(handle: int) -> None:
+    _dlclose(handle)
+
+
+def find_symbol(handle: int, name: str) -> int | None:
+    address: int | None = _dlsym(handle, name.encode(errors="surrogatepass"))
+    return address
+
+
+@contextmanager
+def _as_file(binary: bytes) -> Iterator[str]:
+    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+        with open(os.memfd_create("kcache"), "wb") as file:
+            file.write(binary)
+            file.flush()
+            yield f"/proc/self/fd/{_unique_detour()}{file.fileno()}"
+    else:
+        import tempfile
+
+        with tempfile.NamedTemporaryFile(prefix=f"kcache-{os.urandom(8).hex()}-", suffix=".so") as named:
+            named.write(binary)
+            named.flush()
+            yield named.name
+
+
+def _unique_detour() -> str:
+    """A path that leads nowhere, such as `.//./`, spelt from 64 random bits.
+
+    `dlopen` returns the old library for a path that it has seen, and descriptor numbers are reused.
+    """
+    return f"{int.from_bytes(os.urandom(8)):064b}".replace("0", "./").replace("1", ".//")

@@ -1,0 +1,58 @@
+"""LaunchKernel: a launch that finds its own outputs and workspaces."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from kernel_cache.errors import ArgumentError
+from kernel_cache.runtime.context import Address
+from kernel_cache.runtime.kernel_mod import KernelMod, Scalars
+
+
+class LaunchKernel:
+    """Allocates aligned buffers on the kernel's device. The outputs live until `close`."""
+
+    def __init__(self, mod: KernelMod) -> None:
+        self.mod = mod
+        self._outputs = ExitStack()
+
+    def launch(
+        self,
+        inputs: Sequence[Address],
+        stream: Any = None,
+        *,
+        scalars: Scalars | None = None,
+        output_sizes: Sequence[int] | None = None,
+        workspace_sizes: Sequence[int] | None = None,
+    ) -> list[Address]:
+        """Run to completion and return the outputs. A kernel without `args` needs `output_sizes`."""
+        mod = self.mod
+        if output_sizes is None and mod.signature is None:
+            raise ArgumentError(f"{mod.name}: has no args that describe it, so pass output_sizes")
+        own_outputs, own_workspaces = mod.sizes_for(inputs, scalars)
+        if workspace_sizes is None and -1 in own_workspaces:
+            raise ArgumentError(f"{mod.name}: leaves its workspace size to the caller, so pass workspace_sizes")
+        with ExitStack() as kept, ExitStack() as scratch:
+            outputs = self._allocate(own_outputs if output_sizes is None else output_sizes, kept)
+            workspaces = self._allocate(own_workspaces if workspace_sizes is None else workspace_sizes, scratch)
+            mod.launch(inputs, workspaces, outputs, stream, scalars=scalars)
+            mod.context.sync_stream(stream)
+            self._outputs.push(kept.pop_all())
+        return outputs
+
+    def close(self) -> None:
+        """Free the outputs of every launch so far."""
+        self._outputs.close()
+
+    def __enter__(self) -> "LaunchKernel":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _allocate(self, sizes: Sequence[int], owner: ExitStack) -> list[Address]:
+        addresses = []
+        for size in sizes:
+            addresses.append(self.mod.context.allocate(size))
+            owner.callback(self.mod.context.free, addresses[-1])
+        return addresses

@@ -1,0 +1,51 @@
+"""Checking the scalar arguments of a launch."""
+
+import operator
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from kernel_cache.errors import ArgumentError, brief
+from kernel_cache.pack.signature import INTEGER_RANGES, Argument, Signature
+
+
+def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[str, int]) -> dict[str, int | float]:
+    """The value of each scalar, from `given` or the sizes in `symbols`. Sizes that are given are added there."""
+    values: dict[str, int | float] = {}
+    for argument in signature.scalars:
+        name = argument.name
+        if name not in given and name not in symbols:
+            raise ArgumentError(f"argument {name!r} is missing")
+        values[name] = value = _checked(argument, given[name] if name in given else symbols[name])
+        if name in signature.symbols:
+            if value < 0:
+                raise ArgumentError(f"argument {name!r} is a size, and cannot be {value}")
+            if symbols.setdefault(name, int(value)) != value:
+                raise ArgumentError(f"argument {name!r} is {value}, but the inputs' shapes give {symbols[name]}")
+    return values
+
+
+def _checked(argument: Argument, value: Any) -> int | float:
+    name, dtype = argument.name, argument.dtype
+    if dtype in INTEGER_RANGES:
+        try:
+            number = operator.index(value)
+        except TypeError:
+            raise ArgumentError(f"argument {name!r} must be an integer, not {_kind(value)}") from None
+        if number not in INTEGER_RANGES[dtype]:
+            raise ArgumentError(f"argument {name!r} is {brief(number)}, which does not fit {dtype}")
+        return number
+    if dtype == "bool":
+        if getattr(value, "ndim", 0) or value not in (0, 1):
+            raise ArgumentError(f"argument {name!r} must be True or False, not {_kind(value)}")
+        return bool(value)
+    if type(value) is not float and not isinstance(value, Real):
+        raise ArgumentError(f"argument {name!r} must be a number, not {_kind(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(f"argument {name!r} does not fit {dtype}") from None
+
+
+def _kind(value: Any) -> str:
+    return "an array" if getattr(value, "ndim", 0) else brief(value)

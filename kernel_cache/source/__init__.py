@@ -1,0 +1,1 @@
+"""Kernels as their authors wrote them."""
