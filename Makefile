@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: demo test lint bench stress kernel_meta clean
+
+demo: $(VENV)/.installed
+	@PATH="$(BIN):$$PATH" sh fixtures/demo.sh
+
+test: $(VENV)/.installed-dev
+	"$(BIN)/python" -m pytest -n auto $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+bench: $(VENV)/.installed-dev
+	"$(BIN)/python" benchmarks/first_hit.py
+
+# The example pairs. This needs nvcc, but no GPU.
+kernel_meta:
+	$(PYTHON) fixtures/cuda/build_kernel_meta.py
+
+clean:
+	rm -rf "$(VENV)" build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet --editable .
+	@touch "$@"
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+	@touch "$@"

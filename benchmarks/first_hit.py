@@ -1,0 +1,139 @@
+"""The cost of a first verified hit, beside its peers, in one run.
+
+Every reader fetches the same sample of entries, each once, through a newly opened cache object, with the
+files in the page cache. Readers take turns, and the best round of each counts.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import platform
+import random
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import diskcache
+
+from kernel_cache import KernelCache, KernelKey, KernelPack
+
+SIZES = {"2 KiB": 2 << 10, "16 KiB": 16 << 10, "1 MiB": 1 << 20}
+METADATA = {"magic": "RT_DEV_BINARY_MAGIC_ELF", "blockDim": 32, "opParaSize": 0, "parameters": [0, 0, 0]}
+SAMPLE = 1000
+
+
+def floor(folder, keys):
+    """The least that a verified read can do: open, fstat, read and close on both files, plus sha256."""
+
+    def read(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        data = os.read(descriptor, os.fstat(descriptor).st_size)
+        os.close(descriptor)
+        return data
+
+    paths = [(f"{folder}/kcache/{key.name}.json", f"{folder}/kcache/{key.name}.o") for key in keys]
+    started = time.perf_counter()
+    for json_path, binary_path in paths:
+        read(json_path)
+        hashlib.sha256(read(binary_path)).digest()
+    return time.perf_counter() - started
+
+
+def plain(folder, keys):
+    names = [key.name for key in keys]
+    started = time.perf_counter()
+    for name in names:
+        with open(f"{folder}/kcache/{name}.json") as file:
+            metadata = json.load(file)
+        with open(f"{folder}/kcache/{name}.o", "rb") as file:
+            assert hashlib.sha256(file.read()).hexdigest() == metadata["sha256"]
+    return time.perf_counter() - started
+
+
+def kcache(folder, keys):
+    with KernelCache(f"{folder}/kcache", strict=True) as cache:
+        started = time.perf_counter()
+        for key in keys:
+            assert cache.search(key).binary
+        return time.perf_counter() - started
+
+
+def kcache_and_close(folder, keys):
+    """With the bookkeeping that a hit puts off: marking each entry as used, and writing the counters."""
+    started = time.perf_counter()
+    kcache(folder, keys)
+    return time.perf_counter() - started
+
+
+def unverified_diskcache(folder, keys):
+    names = [key.name for key in keys]
+    with diskcache.Cache(f"{folder}/diskcache") as cache:
+        started = time.perf_counter()
+        for name in names:
+            assert cache.get(name)
+        return time.perf_counter() - started
+
+
+READERS = {
+    "floor": floor,
+    "kcache": kcache,
+    "+close": kcache_and_close,
+    "plain": plain,
+    "diskcache": unverified_diskcache,
+}
+
+
+def fill(folder, keys, size):
+    payload = random.Random(size).randbytes(size)
+    peer = diskcache.Cache(f"{folder}/diskcache", size_limit=1 << 40)
+    with peer, KernelCache(f"{folder}/kcache", max_size=0, strict=True) as cache:
+        for key in keys:
+            binary = key.digest.encode() + payload[64:]
+            cache.insert(key, KernelPack.create("bench", binary, metadata=METADATA))
+            peer.set(key.name, binary)
+    os.sync()  # so that no write-back competes with the readers
+
+
+def measure(folder, keys, rounds):
+    sample = random.Random(0).sample(keys, min(SAMPLE, len(keys)))
+    best = dict.fromkeys(READERS, float("inf"))
+    for _ in range(rounds):
+        for name, reader in READERS.items():
+            best[name] = min(best[name], reader(folder, sample) / len(sample) * 1e6)
+    return best
+
+
+def describe_machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown")
+    return f"{model}, {len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--entries", type=int, nargs="+", default=[1000, 10000])
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    print(f"First verified hit, µs ({describe_machine()})")
+    print(f"{'binary':>8}{'entries':>9}{''.join(f'{name:>11}' for name in READERS)}{'kcache/floor':>14}")
+    for label in options.sizes:
+        with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder:
+            keys = []
+            for count in sorted(options.entries):
+                needed = 2.2 * SIZES[label] * (count - len(keys))
+                if needed > shutil.disk_usage(folder).free:
+                    print(f"{label:>8}{count:>9,}  not run: it needs {needed / 2**30:.0f} GiB free in TMPDIR")
+                    continue
+                new = [KernelKey("bench", {"index": index}) for index in range(len(keys), count)]
+                fill(folder, new, SIZES[label])
+                keys += new
+                best = measure(folder, keys, options.rounds)
+                cells = "".join(f"{value:>11.1f}" for value in best.values())
+                print(f"{label:>8}{count:>9,}{cells}{best['kcache'] / best['floor']:>13.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""`kcache ls` and `kcache show`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .output import complain, json_option, print_json, print_table, say
+from .targets import cache_path, complete_name, entries_at, find_pack
+
+if TYPE_CHECKING:
+    from kernel_cache import KernelPack
+
+_MOST_ENTRIES_SHOWN = 12
+
+
+@click.command()
+@click.argument("path", required=False, type=click.Path(readable=False))
+@json_option
+@click.pass_obj
+def ls(directory: str | None, path: str | None, as_json: bool) -> None:
+    """List the kernels under PATH, or in the cache.
+
+    No binary is read: `kcache verify` checks those.
+
+    \b
+    Example:
+      kcache ls rank_0/kernel_meta
+    """
+    from kernel_cache.store.scan import list_tree
+    from kernel_cache.store.units import format_size
+
+    root, names = entries_at(path) if path else (cache_path(directory), None)
+    problems = []
+    if names is None:
+        listing = list_tree(root)
+        names = listing.names
+        if path or os.path.lexists(root):
+            problems = [str(verdict.reason) for verdict in listing.unlisted]
+    rows = [row for name in names if (row := _summary(root, name))]
+    problems += [row["problem"] for row in rows if row["problem"]]
+    if as_json:
+        print_json(rows)
+    elif rows:
+        cells = [
+            (row["name"], "damaged", "", "")
+            if row["problem"]
+            else (row["name"], row["dialect"], row["processor"], format_size(row["size"]))
+            for row in rows
+        ]
+        print_table([("NAME", "DIALECT", "PROCESSOR", "SIZE"), *cells], right=[3])
+    elif not problems:
+        complain(f"there are no kernels in {path or root}")
+    for problem in problems:
+        complain(problem)
+    if problems:
+        raise SystemExit(1)
+
+
+def _summary(root: str, name: str) -> dict[str, Any] | None:
+    from kernel_cache.errors import KernelCacheError, NotAKernelError, explain_os_error, printable
+    from kernel_cache.pack.careful import read_summary
+
+    path = os.path.join(root, name + ".json")
+    row: dict[str, Any] = dict.fromkeys(("name", "dialect", "processor", "entries", "size", "sha256", "problem"))
+    row["name"] = name
+    try:
+        info, size, sha256 = read_summary(path)
+    except NotAKernelError:
+        return None
+    except KernelCacheError as error:
+        return row | {"problem": str(error)}
+    except OSError as error:
+        return row | {"problem": printable(explain_os_error(error, path))} if os.path.lexists(path) else None
+    entries = [entry.name for entry in info.entries]
+    return row | {
+        "dialect": info.dialect,
+        "processor": info.processor,
+        "entries": entries,
+        "size": size,
+        "sha256": sha256,
+    }
+
+
+@click.command()
+@click.argument("target", metavar="NAME|FILE", shell_complete=complete_name)
+@json_option
+@click.pass_obj
+def show(directory: str | None, target: str, as_json: bool) -> None:
+    """Verify one kernel and describe it.
+
+    \b
+    Examples:
+      kcache show add
+      kcache show kernel_meta/vector_add.json --json
+    """
+    report = _describe(find_pack(directory, target))
+    if as_json:
+        print_json(report)
+    else:
+        _print_description(report)
+
+
+def _describe(pack: "KernelPack") -> dict[str, Any]:
+    from dataclasses import asdict
+
+    from kernel_cache.pack.elf import read_header
+    from kernel_cache.pack.request import read_info, tensors_of
+
+    info = pack.json_info
+    header = read_header(pack.binary)
+    symbols = _symbols(pack)
+    return {
+        "name": pack.name,
+        "path": pack.path,
+        "dialect": info.dialect,
+        "processor": info.processor,
+        "kernel_type": info.kernel_type,
+        "machine": header and header.machine_name,
+        "suffix": pack.suffix,
+        "size": len(pack.binary),
+        "sha256": pack.sha256,
+        "magic": info.magic,
+        "block_dim": info.block_dim,
+        "grid": info.grid,
+        "block": info.block,
+        "workspaces": info.workspaces,
+        "op_para_size": info.op_para_size,
+        "entries": [asdict(entry) for entry in info.entries],
+        "symbols": None if symbols is None else sorted(symbols),
+        "args": info.args,
+        "tensors": [asdict(tensor) for tensor in tensors_of(read_info(pack.path), pack.metadata)],
+        "files": {label: len(data) for label, data in pack.files.items()},
+        "metadata": pack.metadata,
+    }
+
+
+def _symbols(pack: "KernelPack") -> frozenset[str] | None:
+    import re
+
+    from kernel_cache.pack.elf import read_contents
+
+    if pack.suffix == ".ptx":
+        return frozenset(name.decode() for name in re.findall(rb"\.entry\s+([\w$]+)", pack.binary))
+    try:
+        return read_contents(pack.binary).functions
+    except ValueError:
+        return None
+
+
+def _print_description(report: dict[str, Any]) -> None:
+    from kernel_cache.store.units import format_size
+
+    def supplied(number: int) -> str:
+        return "supplied by the caller" if number == -1 else f"{number:,}"
+
+    machine = f" for {report['machine']}" if report["machine"] else ""
+    facts = {
+        "name": report["name"],
+        "path": report["path"],
+        "dialect": report["dialect"],
+        "processor": report["processor"],
+        "binary": f"{report['suffix']}{machine}, {format_size(report['size'])}",
+        "sha256": report["sha256"],
+        "magic": report["magic"],
+        "blocks": report["magic"] and supplied(report["block_dim"]),
+        "grid": " x ".join(map(str, report["grid"] or ())),
+        "block": " x ".join(map(str, report["block"] or ())),
+        "workspaces": "; ".join(supplied(size) + " bytes" * (size != -1) for size in report["workspaces"]),
+        "tiling": report["op_para_size"] and f"{report['op_para_size']:,} bytes",
+    }
+    print_table((label, str(value)) for label, value in facts.items() if value)
+    entries = [(entry["name"], _entry_note(entry, report["symbols"])) for entry in report["entries"]]
+    if (hidden := len(entries) - _MOST_ENTRIES_SHOWN) > 0:
+        entries[-hidden:] = [(f"and {hidden} more; --json lists them all", "")]
+    tensors = [
+        (each["direction"], each["name"], each["dtype"], _shape(each["shape"]), each["format"] or "")
+        for each in report["tensors"]
+    ]
+    sections: dict[str, list[Any]] = {
+        "entries": entries,
+        "args": [] if tensors else [(text,) for text in report["args"] or ()],
+        "tensors": tensors,
+        "files": [(label, format_size(size)) for label, size in report["files"].items()],
+    }
+    for title, rows in sections.items():
+        if rows:
+            say()
+            say(title)
+            print_table(rows, indent="  ")
+
+
+def _entry_note(entry: dict[str, Any], symbols: list[str] | None) -> str:
+    notes = [] if entry["tiling_key"] is None else [f"tiling key {entry['tiling_key']}"]
+    if symbols is not None and not any(entry["name"] + ending in symbols for ending in ("", "_mix_aic", "_mix_aiv")):
+        notes.append("not in the binary")
+    return ", ".join(notes)
+
+
+def _shape(shape: tuple[int, ...] | None) -> str:
+    return "any shape" if shape in (None, (-2,)) else str(list(shape or ()))

@@ -1,0 +1,81 @@
+"""Everything that reaches the terminal. Text from files is escaped here, once."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import click
+
+from kernel_cache.errors import printable
+
+_Item = TypeVar("_Item")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Say what would be deleted, and delete nothing.")
+
+
+def say(line: str = "") -> None:
+    click.echo(_encodable(printable(line)))
+
+
+def complain(message: str) -> None:
+    """Write to stderr. Only a compiler's words may span lines, and their error class has vetted them."""
+    click.echo("kcache: " + printable(message, keep="\n\t"), err=True)
+
+
+def print_json(value: object) -> None:
+    import json
+
+    click.echo(json.dumps(_strict(value), indent=2).replace("\x7f", "\\u007f"))
+
+
+def print_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = (), indent: str = "") -> None:
+    """Columns as wide as their widest cell; those in `right` are aligned to the right."""
+    table = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = (
+            pad + cell if index in right else cell + pad
+            for index, (cell, pad) in enumerate(zip(row, padding, strict=True))
+        )
+        say((indent + "  ".join(cells)).rstrip())
+
+
+def with_progress(items: Iterable[_Item], length: int, label: str) -> Iterator[_Item]:
+    """Yield `items` under a progress bar on stderr, if that is a terminal."""
+    if not sys.stderr.isatty() or length < 2:
+        yield from items
+        return
+    with click.progressbar(
+        items, length, label, show_pos=True, file=sys.stderr, update_min_steps=1 + length // 200
+    ) as bar:
+        yield from bar
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(letter) else 2 if east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _strict(value: object) -> object:
+    """Infinity and NaN are not JSON, and would stop `jq`; they are printed as text."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and value - value != 0:
+        return {"inf": "Infinity", "-inf": "-Infinity"}.get(repr(value), "NaN")
+    return value
