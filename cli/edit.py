@@ -7,7 +7,7 @@ import click
 from kernel_cache.errors import KernelCacheError, NotAKernelError
 
 from .output import complain, count, dry_run_option, json_option, print_json, say, with_progress
-from .targets import complete_name, entries_at, matching_names, no_such_entry, open_cache
+from .targets import complete_name, entries_at, matching_names, no_such_entry, note_linked_folders, open_cache
 
 
 @click.command()
@@ -36,6 +36,7 @@ def add(directory: str | None, paths: tuple[str, ...], replace: bool, as_json: b
     for root, names in [entries_at(path) for path in paths]:
         if names is None:
             listing = list_tree(root)
+            note_linked_folders(root, listing.strays)
             problems += [{"name": each.name, "reason": str(each.reason)} for each in listing.unlisted]
         sources += [(root, name, names is not None) for name in names or listing.names]
     totals = {"added": 0, "present": 0, "skipped": 0}
@@ -77,7 +78,8 @@ def rm(directory: str | None, names: tuple[str, ...], dry_run: bool, as_json: bo
     from kernel_cache.pack.names import check_name
 
     cache = open_cache(directory)
-    cache._require_writable()
+    if not dry_run:
+        cache._require_writable()
     root = str(cache.path)
     removed: list[str] = []
     problems = []

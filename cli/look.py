@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .output import complain, json_option, print_json, print_table, say
-from .targets import cache_path, complete_name, entries_at, find_pack
+from .targets import cache_path, complete_name, entries_at, find_pack, note_linked_folders
 
 if TYPE_CHECKING:
     from kernel_cache import KernelPack
@@ -35,6 +35,7 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
     if names is None:
         listing = list_tree(root)
         names = listing.names
+        note_linked_folders(root, listing.strays)
         if path or os.path.lexists(root):
             problems = [str(verdict.reason) for verdict in listing.unlisted]
     rows = [row for name in names if (row := _summary(root, name))]

@@ -7,7 +7,7 @@ import click
 from kernel_cache import __version__
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error
 
-from . import build, edit, look, run, verify
+from . import build, configure, edit, look, run, stats, upkeep, verify
 from .output import complain
 
 
@@ -66,5 +66,8 @@ def completion(shell: str) -> None:
     click.echo(completer(main, {}, "kcache", "_KCACHE_COMPLETE").source())
 
 
-for command in (look.ls, look.show, verify.verify, edit.add, edit.rm, run.run, build.build):
+for command in (
+    *(look.ls, look.show, verify.verify, edit.add, edit.rm, run.run, build.build),
+    *(stats.stats, upkeep.prune, upkeep.clear, configure.config, configure.doctor),
+):
     main.add_command(command)

@@ -1,6 +1,7 @@
 """`kcache run`."""
 
 import os
+import re
 import time
 from typing import Any
 
@@ -14,7 +15,7 @@ from .targets import complete_name, find_pack, open_cache
 _VALUES_SHOWN = 4
 
 
-@click.command()
+@click.command(context_settings={"ignore_unknown_options": True})  # so that -0.5 is a value
 @click.argument("target", metavar="NAME|FILE", shell_complete=complete_name)
 @click.argument("values", metavar="[VALUE]...", nargs=-1)
 @click.option("--entry", metavar="NAME", help="The function to run, if the kernel lists several.")
@@ -60,12 +61,17 @@ def run(
 
     from .run_inputs import gather_inputs
 
+    for value in (target, *values):
+        if re.match(r"-(?![0-9.]|inf)", value):
+            raise click.NoSuchOption(value)
     pack = find_pack(directory, target)
     mod = KernelManager("cpu", open_cache(directory)).load(pack, entry)
     signature = mod.signature
     if signature is None:
+        is_akg = pack.json_info.dialect == "akg-cpu"
         raise ArgumentError(
-            f"{pack.name}: nothing describes its arguments; give it 'args' in its manifest, or its .info if it is AKG's"
+            f"{pack.name}: nothing describes its arguments: "
+            + ("its .info is missing, damaged or another kernel's" if is_akg else "give it 'args' in its manifest")
         )
     inputs = gather_inputs(signature, values, size, seed)
     updated = [argument.name for argument in signature.inputs if argument.direction == "inout"]

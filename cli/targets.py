@@ -8,14 +8,18 @@ import click
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, suggestion
 
+from .output import complain
+
 if TYPE_CHECKING:
     from kernel_cache import KernelCache, KernelPack
 
 
-def open_cache(directory: str | None, *, strict: bool | None = None) -> "KernelCache":
-    """The cache, closed when the command ends."""
+def open_cache(directory: str | None, *, strict: bool | None = None, must_exist: bool = False) -> "KernelCache":
+    """The cache, closed when the command ends. `must_exist` catches a mistyped `--dir`."""
     from kernel_cache import KernelCache
 
+    if must_exist and directory and not os.path.isdir(directory):
+        raise ArgumentError(f"{directory}: no such directory")
     return click.get_current_context().with_resource(KernelCache(directory, strict=strict))
 
 
@@ -59,27 +63,44 @@ def find_pack(directory: str | None, target: str) -> "KernelPack":
     roots = [settings.require_directory(), *settings.layers]
     for root in roots:
         if names := matching_names(root, target):
+            paths = [os.path.join(root, name + ".json") for name in names]
+            # A hit marks an entry as used, so this is the one that the last `kcache build` reported.
+            pack = KernelPack.load(max(paths, key=lambda path: os.lstat(path).st_mtime_ns))
             if len(names) > 1:
-                raise KernelCacheError(f"{target!r} has {len(names)} builds in {root}; name one of: {', '.join(names)}")
-            return KernelPack.load(os.path.join(root, names[0] + ".json"))
+                complain(f"{target} has {len(names)} builds; taking the last used, {pack.name}")
+            elif names == [target] and (builds := _builds(root, target)):
+                complain(f"taking the entry named {target}, and not a build such as {builds[0]}")
+            return pack
     raise no_such_entry(roots[0], target)
 
 
 def matching_names(root: str, name: str) -> list[str]:
-    """The entry of this name; else those under keys with this label, or whose digest starts as given."""
+    """The entry of this name; else the builds with this label; else those whose digest starts as given."""
     from kernel_cache import KernelMeta
-    from kernel_cache.store.scan import list_tree
 
     if not os.path.isdir(root):
         return []
-    meta = KernelMeta(root)
-    if (exact := meta.resolve(name)) is not None:
+    if (exact := KernelMeta(root).resolve(name)) is not None:
         return [exact]
-    return [
-        each
-        for each in list_tree(root).names
-        if each.startswith(name) and len(name) >= len(_label(each)) and _label(each) != each and each in meta
-    ]
+    # Six digits at least, or `conv_1` would often pass for a build of `conv`.
+    shortened = re.fullmatch(r"(.+)_[0-9a-f]{6,31}", name)
+    if (builds := _builds(root, name)) or shortened is None:
+        return builds
+    return [build for build in _builds(root, shortened[1]) if build.startswith(name)]
+
+
+def _builds(root: str, label: str) -> list[str]:
+    from kernel_cache import KernelMeta
+    from kernel_cache.store.scan import list_tree
+
+    meta = KernelMeta(root)
+    return [name for name in list_tree(root).names if name != label and _label(name) == label and name in meta]
+
+
+def note_linked_folders(root: str, strays: list[str]) -> None:
+    for stray in strays:
+        if os.path.isdir(path := os.path.join(root, stray)):
+            complain(f"{path}: is a link to a folder, which is followed only when it is named")
 
 
 def no_such_entry(root: str, name: str) -> KernelCacheError:

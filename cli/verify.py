@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .output import count, json_option, print_json, say, with_progress
-from .targets import cache_path, entries_at
+from .output import complain, count, json_option, print_json, say, with_progress
+from .targets import cache_path, entries_at, note_linked_folders
 
 if TYPE_CHECKING:
     from kernel_cache.store.scan import Verdict
@@ -39,7 +39,7 @@ def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_j
     totals: Counter[str] = Counter()
     size = 0
     problems = []
-    for root, names in [entries_at(path) for path in dict.fromkeys(paths)]:
+    for root, names in [entries_at(path) for path in dict.fromkeys(map(os.path.normpath, paths))]:
         for verdict in _verdicts(root, names, jobs or len(os.sched_getaffinity(0))):
             totals[verdict.status] += 1
             size += verdict.size
@@ -58,6 +58,8 @@ def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_j
         }
         summary = [f"{totals[Status.OK]:,} ok ({format_size(size)})", f"{totals[Status.DAMAGED]:,} damaged"]
         say(", ".join(summary + [remark for status, remark in remarks.items() if totals[status]]))
+    if paths and not problems and not totals[Status.OK]:
+        complain(f"there are no kernels in {', '.join(paths)}")
     if problems:
         raise SystemExit(1)
 
@@ -66,6 +68,7 @@ def _verdicts(root: str, names: list[str] | None, jobs: int) -> list["Verdict"]:
     from kernel_cache.store.scan import Listing, list_tree
 
     listing = list_tree(root) if names is None else Listing(names)
+    note_linked_folders(root, listing.strays)
     judged = with_progress(_judge_all(root, listing.names, jobs), len(listing.names), "verifying")
     verdicts = [verdict for verdict in judged if verdict]
     return verdicts + listing.leftovers(verdicts)

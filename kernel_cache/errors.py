@@ -33,6 +33,11 @@ def explain_os_error(error: OSError, path: str) -> str:
     return f"{error.filename2 or error.filename or path}: {error.strerror or error}"
 
 
+def describe(error: Exception, path: str) -> str:
+    """The message of one of our errors or of an OSError, which is blamed on `path` if it names no file."""
+    return printable(explain_os_error(error, path)) if isinstance(error, OSError) else str(error)
+
+
 class KernelCacheError(Exception):
     """The base of every error that kcache raises. Its message is safe to print."""
 

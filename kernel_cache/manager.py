@@ -74,12 +74,15 @@ class KernelManager:
         names = [entry.name for entry in pack.json_info.entries]
         return {name: KernelMod(self.context, self._register(pack, module, name)) for name in names}
 
-    def unload(self, target: KernelPack | Stub) -> int:
+    def unload(self, target: KernelPack | KernelMod | Stub) -> int:
         """Drop a stub, or all of a pack's, and return how many. A KernelMod or Stub that is still held
         keeps working; the binary is unloaded when the last one goes."""
         if isinstance(target, KernelPack):
             return self._drop(lambda key, _: key[0] == target.sha256)
-        return self._drop(lambda _, stub: stub is target)
+        unwanted = target.stub if isinstance(target, KernelMod) else target
+        if not isinstance(unwanted, Stub):
+            raise ArgumentError(f"expected a KernelPack, a KernelMod or a Stub, not {type(target).__name__}")
+        return self._drop(lambda _, stub: stub is unwanted)
 
     def unload_unused(self) -> int:
         """Drop each stub that nobody else holds, directly or through a KernelMod. Returns how many."""
@@ -163,6 +166,8 @@ class KernelManager:
 
 def _pick_entry(pack: KernelPack, entry: str | None) -> str:
     if entry is not None:
+        if not isinstance(entry, str):
+            raise ArgumentError(f"entry must be a function's name, not {type(entry).__name__}")
         return entry
     names = [each.name for each in pack.json_info.entries]
     if len(names) > 1:

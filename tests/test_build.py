@@ -86,7 +86,9 @@ def test_same_compiler_through_a_symlink_hits(outcome, tmp_path):
     assert outcome(source_kernel(tmp_path, answer_source(1), compiler=tmp_path / "alias")) == (1, False)
 
 
-@pytest.mark.parametrize("flags", [["-L.", "-lhelper"], ["libhelper.a"], ["helper.o"], ["helper.c"]])
+@pytest.mark.parametrize(
+    "flags", [["-L.", "-lhelper"], ["libhelper.a"], ["helper.o"], ["helper.c"], ["-fuse-ld=gold", "-L.", "-lhelper"]]
+)
 def test_changed_link_input_rebuilds(compiler, outcome, tmp_path, flags):
     kernel = source_kernel(tmp_path, answer_source("helper()", "int helper(void);"), flags=flags)
     for value in (1, 2):
@@ -94,6 +96,18 @@ def test_changed_link_input_rebuilds(compiler, outcome, tmp_path, flags):
         (tmp_path / "helper.o").write_bytes(compile_c(helper, "-c"))
         subprocess.run(["ar", "rcs", "libhelper.a", "helper.o"], cwd=tmp_path, check=True)
         assert [outcome(kernel), outcome(kernel)] == [(value, True), (value, False)]
+
+
+def test_files_behind_a_thin_archive_or_assembly_are_never_stale(outcome, tmp_path):
+    (tmp_path / "a=b").mkdir()
+    (tmp_path / "a=b/data.s").write_text('.data\n.globl data\n.include "data.inc"\n.section .note.GNU-stack\n')
+    source = answer_source("data", "extern int data;")
+    for value in (1, 2):
+        (tmp_path / "data.inc").write_text(f"data: .long {value}\n")
+        (tmp_path / "data.o").write_bytes(compile_c(f"int data = {value};", "-c"))
+        subprocess.run(["ar", "rcsT", "libthin.a", "data.o"], cwd=tmp_path, check=True)
+        for flags in (["a=b/data.s"], ["-L.", "-lthin"]):
+            assert outcome(source_kernel(tmp_path, source, flags=flags)) == (value, True)
 
 
 def test_what_cannot_be_keyed_is_built_every_time(outcome, tmp_path, root, warnings):

@@ -129,6 +129,12 @@ def test_remove_leaves_a_binary_that_another_json_claims(root):
     assert files_in(root) == ["add.json", "add.o"]
 
 
+def test_remove_leaves_a_binary_that_renamed_json_files_share(root):
+    shutil.copy(write_pair(root).rename(root / "first.json"), root / "second.json")
+    assert KernelCache(root).remove("first")
+    assert files_in(root) == ["add.o", "second.json"]
+
+
 def test_preload_serves_from_memory_within_its_budget(cache, root):
     keys = [KernelKey("k", {"n": number}) for number in range(3)]
     for key in keys:

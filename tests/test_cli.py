@@ -169,12 +169,44 @@ def test_run_says_what_is_wrong(kcache, project):
         assert message in kcache("run", *arguments, status=2).stderr
 
 
-def test_label_with_several_builds_lists_them(kcache, project):
+def test_label_means_the_build_that_was_used_last(kcache, project, root):
+    original = (project / "add.c").read_text()
+    for text in (original, original.replace("+ b", "- b"), original):
+        for path in root.glob("*.json"):
+            os.utime(path, (1, 1))
+        (project / "add.c").write_text(text)
+        entry = json.loads(kcache("build", "--json").stdout)["kernels"][0]["entry"]
+        result = kcache("show", "add")
+        assert entry in result.stdout
+    assert result.stderr == f"kcache: add has 2 builds; taking the last used, {entry}\n"
+    assert entry in kcache("show", entry[:10]).stdout
+    assert "there is no entry" in kcache("rm", entry[:5], status=1).stderr
+    write_pair(root, "add")
+    assert "taking the entry named add, and not a build" in kcache("show", "add").stderr
+
+
+def test_negative_number_is_a_value(kcache, project):
     kcache("build")
-    (project / "add.c").write_text((project / "add.c").read_text().replace("+ b", "- b"))
-    entry = json.loads(kcache("build", "--json").stdout)["kernels"][0]["entry"]
-    assert entry in kcache("show", "add", status=1).stderr
-    assert entry in kcache("show", entry[:12]).stdout
+    np.save("x.npy", np.ones((1, 2), np.float32))
+    assert "softmax: best" in kcache("run", "softmax", "x.npy", "-0.5").stdout
+    assert "No such option" in kcache("run", "softmax", "--sede", status=2).stderr
+
+
+def test_verify_says_when_it_checked_nothing(kcache, tmp_path):
+    write_pair(tmp_path / "real")
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/rank_0").symlink_to("../real")
+    assert kcache("verify", "tree").stderr == (
+        "kcache: tree/rank_0: is a link to a folder, which is followed only when it is named\n"
+        "kcache: there are no kernels in tree\n"
+    )
+    assert kcache("verify", "tree/rank_0", "tree/rank_0/").stdout.startswith("1 ok")
+
+
+def test_out_does_not_replace_a_foreign_kernel(kcache, project):
+    before = write_pair(project / "out").read_text()
+    assert "kcache did not write" in kcache("build", "--out", "out", status=1).stderr
+    assert (project / "out/add.json").read_text() == before
 
 
 def test_out_is_a_plain_directory_that_needs_no_compiler(kcache, project, monkeypatch):

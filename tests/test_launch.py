@@ -115,6 +115,7 @@ def test_scalars_inout_and_several_outputs(mixed):
         ({"small": 1.5}, "'small' must be an integer, not 1.5"),
         ({"half": "1"}, "'half' must be a number, not '1'"),
         ({"half": A}, "'half' must be a number, not an array"),
+        ({"half": 1e300}, "'half' does not fit float32"),
         ({"flag": "no"}, "'flag' must be True or False"),
         ({"m": -1}, "'m' is a size, and cannot be -1"),
         ({"state": read_only(np.array(0, np.int32))}, "'state' is read-only"),
@@ -151,6 +152,7 @@ def test_launch_with_addresses(add):
     assert result.tolist() == [10, 11, 0, 0]
     for arguments, message in [
         ((inputs, [], [address_of(result[:3])]), "'c' has 12 bytes, and needs 16"),
+        (([address_of(A[:2]), inputs[1]], [], [address_of(result)]), "sizes disagree on 'n'"),
         ((inputs[:1], [], []), r"the inputs are \[a, b\], but 1 were given"),
         ((inputs, [], [result]), "takes Address objects, not ndarray"),
     ]:

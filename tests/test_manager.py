@@ -154,6 +154,11 @@ time.sleep(0.2)
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment) == b"[2]\n"
 
 
+def test_fast_math_kernel_leaves_other_arithmetic_alone(manager, tmp_path):
+    assert manager.load(source_kernel(tmp_path, answer_source(1), flags=["-Ofast"]))()[0] == 1
+    assert struct.pack("d", sys.float_info.min / 2) != bytes(8)
+
+
 def test_kernel_list(manager):
     library = compile_c("void k_1(int *x) { *x = 1; } void k_2(int *x) { *x = 2; }")
     pack = pack_of(library, kernelList=[{"kernelName": "k_1"}, {"kernelName": "k_2"}])

@@ -97,6 +97,7 @@ def test_json_reads_the_same_however_it_was_saved(tmp_path, form):
     path.write_bytes(SAVED_AS[form](text))
     pack = KernelPack.load(path)
     assert (pack.json_info, pack.binary) == (clean.json_info, clean.binary)
+    assert pack == clean or form == "infinity"
 
 
 @pytest.mark.parametrize("renamed", [[".json"], [".json", ".o"]])

@@ -121,19 +121,26 @@ class Compiler:
 
     def _other_inputs(self, kernel: Kernel, flags: Sequence[str]) -> list[str]:
         """The hashes of the files that flags name, and of the libraries that the linker finds for them."""
-        names = [word for flag in flags for word in re.split("[,=]", flag)]
+        names = [word for flag in flags for word in (flag, *re.split("[,=]", flag))]
         if any(_LINKER_INPUT_FLAG.match(flag) for flag in flags):
             with tempfile.TemporaryDirectory(prefix="kcache-") as scratch:
                 empty = os.path.join(scratch, "empty.c")
                 open(empty, "w").close()
-                arguments = ["-shared", "-fPIC", empty, *kernel.flags, "-w", "-Wl,-t", "-o", f"{scratch}/out"]
+                # Other linkers list an archive only if they take something from it.
+                plain = [flag for flag in kernel.flags if not flag.startswith(("-fuse-ld", "--ld-path"))]
+                arguments = ["-shared", "-fPIC", empty, *plain, "-w", "-Wl,-t", "-o", f"{scratch}/out"]
                 try:
                     trace = self._run(arguments, kernel.root, kernel.name).stdout
                 except CompileError:
                     raise UnkeyableError("the linker could not list the files that its flags bring in") from None
             names += os.fsdecode(trace).splitlines()
         paths = (os.path.join(kernel.root, name) for name in dict.fromkeys(names))
-        return [_file_sha256(path) for path in paths if os.path.isfile(path)]
+        files = [path for path in paths if os.path.isfile(path)]
+        for path in files:
+            with open(path, "rb") as file:
+                if file.read(7) == b"!<thin>" or path.endswith((".s", ".S", ".sx")):
+                    raise UnkeyableError(f"{os.path.basename(path)} may read other files")
+        return [_file_sha256(path) for path in files]
 
     def _produce(self, arguments: list[str], scratch: str, folder: str, subject: str) -> tuple[bytes, str]:
         output = os.path.join(scratch, "kernel.so")

@@ -1,6 +1,7 @@
 """Writing built kernels under their plain names, for machines that have no compiler."""
 
 import os
+from contextlib import suppress
 
 from kernel_cache.errors import KernelCacheError, explain_os_error
 from kernel_cache.pack.pack import KernelPack
@@ -21,11 +22,13 @@ class OutputFolder:
         """Leave an unchanged entry untouched, so that a build system does not take it for new."""
         # Without its build time and its place in the cache, the same library gives the same files.
         portable = pack._sealed(name, None, build_ms=None, key=None)
-        try:
-            if KernelPack.load(self._directory.base(name) + ".json") == portable:
-                return
-        except KernelCacheError:
-            pass
+        present = None
+        with suppress(KernelCacheError):
+            present = KernelPack.load(self._directory.base(name) + ".json")
+        if present == portable:
+            return
+        if present is not None and not present._member():
+            raise KernelCacheError(f"{present.path}: is a kernel that kcache did not write, so it is not replaced")
         try:
             with EntryLock.of(self._directory, name) as lock:
                 try_lock(lock, _LOCK_WAIT_SECONDS)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -68,7 +69,7 @@ class KernelPack:
         """Read and verify the entry whose JSON is at `path`. With `processor`, refuse one for another."""
         from kernel_cache.pack.reader import read_pack
 
-        path = os.fspath(path)
+        path = os.fsdecode(path)
         try:
             pack = read_pack(path)
         except OSError as error:
@@ -96,6 +97,9 @@ class KernelPack:
         if not is_suffix(suffix):
             raise ArgumentError(f"{name}: {brief(suffix)} is not a binary's suffix such as '.o' or '.cubin'")
         binary = _checked_bytes(binary, f"{name}: the binary")
+        for what, given in (("metadata", metadata), ("files", files)):
+            if given is not None and not isinstance(given, Mapping):
+                raise ArgumentError(f"{name}: {what} must be a mapping, not {type(given).__name__}")
         further = {}
         for label, data in (files or {}).items():
             if not is_file_name(label):
@@ -141,6 +145,8 @@ class KernelPack:
         """The inverse of `serialize`, verified as `load` verifies."""
         from kernel_cache.pack.wire import deserialize
 
+        if not isinstance(data, (bytes, bytearray, memoryview)):
+            raise ArgumentError(f"a serialized pack is bytes, not {type(data).__name__}")
         return deserialize(data)
 
     @property
@@ -204,7 +210,7 @@ class KernelPack:
     def _content(self) -> bytes:
         ignored = (MEMBER, "binFileName", "sha256")
         metadata = {key: value for key, value in covered(self._document).items() if key not in ignored}
-        content = [metadata, self._suffix, self.json_info.args, self._member().get("files")]
+        content = [_as_meant(metadata), self._suffix, self.json_info.args, self._member().get("files")]
         return encode(content, whole_floats_as_integers=True)
 
     def _member(self) -> Mapping[str, Any]:
@@ -220,6 +226,17 @@ class KernelPack:
             fields |= {"suffix": self._suffix, "size": len(self._binary), "args": self.json_info.args}
         raw, document = seal(document, fields)
         return KernelPack(name, path, raw, document, self._binary, self._sha256, self._suffix, self._files)
+
+
+def _as_meant(value: Any) -> Any:
+    """A JSON value with numbers that were written as text, and hashes in capitals, spelt as usual."""
+    if isinstance(value, dict):
+        return {key: _as_meant(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_meant(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,19}", value):
+        return int(value)
+    return value.lower() if isinstance(value, str) and re.fullmatch(r"[0-9A-F]{64}", value) else value
 
 
 def _checked_bytes(data: object, what: str) -> bytes:

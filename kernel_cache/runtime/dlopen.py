@@ -10,6 +10,7 @@ from kernel_cache.errors import LoadError
 libc = ctypes.CDLL(None)
 # Before glibc 2.34 these live in libdl.
 _dl = libc if hasattr(libc, "dlopen") else ctypes.CDLL("libdl.so.2")
+_libm = libc if hasattr(libc, "fegetenv") else ctypes.CDLL("libm.so.6")
 _dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(("dlopen", _dl))
 _dlsym = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(("dlsym", _dl))
 _dlclose = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", _dl))
@@ -19,7 +20,7 @@ _dlerror = ctypes.CFUNCTYPE(ctypes.c_char_p)(("dlerror", _dl))
 def open_library(binary: bytes, needed: tuple[str, ...]) -> int:
     """Load `binary` as a new library, whatever is loaded already. No descriptor stays open."""
     try:
-        with _as_file(binary) as path:
+        with _as_file(binary) as path, _same_floating_point_modes():
             handle: int | None = _dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_LOCAL)
             if not handle:
                 reason = os.fsdecode(_dlerror() or b"no reason given").removeprefix(f"{path}: ")
@@ -39,6 +40,17 @@ def close_library(handle: int) -> None:
 def find_symbol(handle: int, name: str) -> int | None:
     address: int | None = _dlsym(handle, name.encode(errors="surrogatepass"))
     return address
+
+
+@contextmanager
+def _same_floating_point_modes() -> Iterator[None]:
+    """A library linked with -Ofast turns on flush-to-zero as it loads, for all other arithmetic too."""
+    saved = (ctypes.c_uint64 * 64)()  # larger than any machine's fenv_t
+    _libm.fegetenv(saved)
+    try:
+        yield
+    finally:
+        _libm.fesetenv(saved)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, suggestion
+from kernel_cache.pack.enums import Dialect
 from kernel_cache.pack.json_info import InitialValue
 from kernel_cache.pack.signature import Argument, Signature
 from kernel_cache.runtime.context import Address, DeviceContext, Launcher, Stub
@@ -30,6 +31,10 @@ class KernelMod:
         self.name = stub.name
         self.json_info = info = stub.json_info
         self.signature = None if info.args is None else Signature(info.args)
+        self._initial_values = info.parameters
+        if info.dialect is Dialect.AKG_CPU and any(text.startswith("inout") for text in info.args or ()):
+            # For each input that it updates, AKG lists an output that it never writes.
+            self._initial_values = (InitialValue(),) * len(info.args or ())
         self._loaded: tuple[Stub, Launcher] | None = (stub, context.make_launcher(stub, self.signature))
 
     @property
@@ -58,7 +63,7 @@ class KernelMod:
             values, arrays = binder.bind(args, keywords)
         except ArgumentError as error:
             raise ArgumentError(f"{self.name}: {error}") from None
-        if any(self.json_info.parameters):
+        if any(self._initial_values):
             written = [arrays[each.name] for each in signature.outputs + signature.workspaces]
             self._initialise(len(signature.inputs), [Address(each.ctypes.data, each.nbytes) for each in written], None)
         launcher(values, None)
@@ -172,7 +177,7 @@ class KernelMod:
 
     def _initialise(self, input_count: int, written: Sequence[Address], stream: Any) -> None:
         """`parameters` has one flag per input, output and workspace; a short list is padded with 0."""
-        for address, initial in zip(written, self.json_info.parameters[input_count:], strict=False):
+        for address, initial in zip(written, self._initial_values[input_count:], strict=False):
             if initial is not None:
                 self.context.fill(address, self._pattern(initial), stream)
 
@@ -211,7 +216,12 @@ def _read_symbols(signature: Signature, inputs: Sequence[Address], scalars: Scal
                 if step and address.size % step == 0:
                     symbols[unknown[0]] = address.size // step
         if signature.input_symbols <= symbols.keys():
-            return symbols
+            break
     if missing := sorted(signature.input_symbols - symbols.keys()):
         raise ArgumentError(f"the inputs' sizes do not give {missing[0]!r}; pass scalars={{{missing[0]!r}: ...}}")
+    # A buffer may be larger than it needs to be, but then its size is no evidence of a symbol.
+    for argument, address in zip(signature.inputs, inputs, strict=True):
+        guessed = [size for size in argument.shape if isinstance(size, str) and size not in scalars]
+        if guessed and address.size != argument.bytes_for(symbols):
+            raise ArgumentError(f"the inputs' sizes disagree on {guessed[0]!r}; pass scalars={{{guessed[0]!r}: ...}}")
     return symbols

@@ -1,6 +1,7 @@
 """Checking the scalar arguments of a launch."""
 
 import operator
+import struct
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -42,6 +43,7 @@ def _checked(argument: Argument, value: Any) -> int | float:
     if type(value) is not float and not isinstance(value, Real):
         raise ArgumentError(f"argument {name!r} must be a number, not {_kind(value)}")
     try:
+        struct.pack("<f" if dtype == "float32" else "<d", float(value))
         return float(value)
     except OverflowError:
         raise ArgumentError(f"argument {name!r} does not fit {dtype}") from None

@@ -62,7 +62,7 @@ class Kernel:
         name = check_stem(stem if name is None else name)
         entry = name if entry is None else entry
         if not isinstance(entry, str) or not re.fullmatch(_IDENTIFIER, entry):
-            raise ArgumentError(f"entry: {brief(entry)} is not the name of a C function")
+            raise ArgumentError(f"entry: {brief(entry)} is not the name of a C function; set 'entry' to the function's")
         start = os.path.abspath(root or ".")
         folder = os.path.join(start, os.path.dirname(source))
         root = os.path.realpath(folder if root is None else start)

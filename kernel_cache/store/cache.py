@@ -4,8 +4,8 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +18,11 @@ from kernel_cache.store.key import KernelKey
 from kernel_cache.store.lookup import ABSENT, Lookup, Miss
 from kernel_cache.store.report import Reporter, logger, wants_debug
 from kernel_cache.store.settings import NO_HOME, Settings
-from kernel_cache.store.units import parse_size
+from kernel_cache.store.units import parse_bound, parse_count, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from kernel_cache.store.directory import Directory
+    from kernel_cache.store.prune import Pruned
     from kernel_cache.store.writer import Writer
 
 
@@ -71,7 +72,7 @@ class KernelCache:
         if settings.directory is None:
             self._reporter.trouble(KernelCacheError(NO_HOME), "nothing is cached")
         elif settings.file_error is not None:
-            self._reporter.trouble(KernelCacheError(settings.file_error), "its settings are not in force")
+            self._reporter.trouble(settings.file_error, "its settings are not in force")
 
     @property
     def path(self) -> str | None:
@@ -156,11 +157,8 @@ class KernelCache:
         name, _ = _identify(key)
         self._require_writable()
         self._lookup.forget(name)
-        path = self._directory.base(name) + ".json"
-        try:
-            return os.path.lexists(path) and self._writer.remove(name)
-        except OSError as error:
-            raise KernelCacheError(explain_os_error(error, path)) from error
+        with self._as_error():
+            return os.path.lexists(self._directory.base(name) + ".json") and self._writer.remove(name)
 
     def save_info(self, key: KernelKey | str, info: Mapping[str, Any] | str | bytes | None = None) -> None:
         """Write the compile request as `NAME.info`, before or after the build; by default the key's fields."""
@@ -179,8 +177,50 @@ class KernelCache:
 
     def preload(self, keys: Iterable[KernelKey | str] | None = None, *, max_size: int | str = "256M") -> int:
         """Verify these entries, or all, and keep up to `max_size` of them in memory. Returns how many."""
+        if isinstance(keys, (str, KernelKey)):
+            keys = [keys]
         names = None if keys is None else [_identify(key)[0] for key in keys]
         return self._lookup.preload(names, parse_size(max_size))
+
+    def stats(self, *, zero: bool = False) -> dict[str, Any]:
+        """The directory's contents, and the counts of all processes. `zero` then resets the counts."""
+        from kernel_cache.store.stats import COUNTERS, gather_stats
+
+        self.flush()
+        report = gather_stats(self._directory, self._settings.refreshed(), self._counters.totals())
+        if zero:
+            self._require_writable()
+            with self._as_error(), suppress(FileNotFoundError):
+                self._counters.flush(dict.fromkeys(COUNTERS, 0))
+        return report
+
+    def prune(
+        self,
+        *,
+        max_size: int | str | None = None,
+        max_entries: int | str | None = None,
+        max_age: float | str | None = None,
+        damaged: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> "Pruned":
+        """Delete what is damaged or unused for `max_age` seconds, then the least recently used until the
+        rest fit. With no rule, the cache's own limits apply. Foreign kernels go only with `force`."""
+        from kernel_cache.store.limits import limits_of
+        from kernel_cache.store.prune import PruneRules, prune
+
+        size, entries = parse_bound(max_size, parse_size), parse_bound(max_entries, parse_count)
+        if max_size is None and max_entries is None and max_age is None and not damaged:
+            size, entries = limits_of(self._settings.refreshed(), self._directory)
+        rules = PruneRules(size, entries, parse_bound(max_age, parse_duration), damaged, force, dry_run)
+        if not dry_run:
+            self._require_writable()
+            self._lookup.forget()
+        return prune(self._directory, self._counters, rules)
+
+    def clear(self, *, force: bool = False, dry_run: bool = False) -> "Pruned":
+        """Delete every entry that kcache wrote, and with `force` foreign kernels too."""
+        return self.prune(max_entries=0, force=force, dry_run=dry_run)
 
     def flush(self) -> None:
         """Write the counters and the marks of use now. Storing, closing and exiting do it too."""
@@ -219,6 +259,14 @@ class KernelCache:
         from kernel_cache.store.placement import Request
 
         return self._writer.insert(Request(check_new_name(name), None, pack, replace)).written
+
+    @contextmanager
+    def _as_error(self) -> Iterator[None]:
+        """For a change that the caller asked for by name, whose failure is no mere miss."""
+        try:
+            yield
+        except OSError as error:
+            raise KernelCacheError(explain_os_error(error, self._directory.root)) from error
 
     def _require_writable(self) -> None:
         if not self._writable:

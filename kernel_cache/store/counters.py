@@ -40,6 +40,11 @@ class Counters:
         self._counts[name] += amount
         _flush_when_worker_ends(os.getpid())
 
+    def grow(self, size: int, entries: int) -> None:
+        """Note a change to the cache's contents, made other than by eviction."""
+        self.add("added_bytes", size)
+        self.add("added_entries", entries)
+
     def hit(self, tier: str, pack: KernelPack) -> None:
         counts = self._counts
         counts[tier] += 1
@@ -56,6 +61,9 @@ class Counters:
                 self._touch_used()
             self._next_touch = monotonic() + _TOUCH_INTERVAL_SECONDS
             _flush_when_worker_ends(os.getpid())
+
+    def has_hit_directory(self) -> bool:
+        return TIER_DIRECTORY in self._counts
 
     def pending(self) -> dict[str, int]:
         counts = self._counts.copy()

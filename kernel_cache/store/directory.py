@@ -120,10 +120,11 @@ class Directory:
             files = guess_entry_files(base, base + ".json")
         except NotAKernelError:
             files = guess_entry_files(base, base + ".json")
-        size = size_on_disk([base + ".json", *files.paths]) if files.author is Author.KCACHE else 0
+        paths = [path for path in files.paths if not (keep_info and path == base + ".info")]
+        size = size_on_disk([base + ".json", *paths]) if files.author is Author.KCACHE else 0
         with self._drafts(name) as drafts:
             self._rename(base + ".json", drafts.reserve("json"))
-            delete_files(base, [path for path in files.paths if not (keep_info and path == base + ".info")])
+            delete_files(base, paths)
         return size
 
     def tidy(self) -> None:

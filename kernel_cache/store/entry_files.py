@@ -60,9 +60,17 @@ def guess_entry_files(base: str, json_path: str) -> EntryFiles:
     labels: list[str] = []
     with suppress(OSError):
         labels = os.listdir(base + FILES_SUFFIX)
-    author = Author.KCACHE if b'"%s"' % MEMBER.encode() in text else Author.UNKNOWN
+    author = Author.KCACHE if b'"%s"' % MEMBER.encode() in text or has_our_info(base) else Author.UNKNOWN
     binary = binaries if len(binaries) == 1 else []
     return EntryFiles(author, (base + ".info", *_further_files(base, labels), *binary))
+
+
+def has_our_info(base: str) -> bool:
+    """Whether the `.info` at `base` is the one that kcache writes for the key of that name."""
+    with suppress(OSError):
+        start = re.match(rb'\{"label":".*?","key":"([0-9a-f]{32})', read_start(base + ".info", 2048))
+        return start is not None and base.endswith("_" + start[1].decode())
+    return False
 
 
 def size_on_disk(paths: Iterable[str]) -> int:
@@ -79,10 +87,12 @@ def _binaries(base: str, raw: bytes, document: Mapping[str, Any]) -> list[str]:
     is_plain = document.get("binFileName", stem) == stem and "objSha256" not in document
     if is_plain and is_untouched(raw) and is_suffix(member.get("suffix")):
         return [base + member["suffix"]]
-    paths = [os.path.join(folder, name) for name in binary_names(stem, KernelJsonInfo.parse(document))]
-    own = [path for path in paths if os.path.splitext(path)[0] == base and os.path.lexists(path)]
-    # A binary under another stem is this entry's only if no JSON of that stem claims it.
-    return own or [path for path in paths if not os.path.lexists(os.path.splitext(path)[0] + ".json")]
+    # A binary that is found through `binFileName` may serve other JSON files too, so it is never deleted.
+    names = binary_names(stem, KernelJsonInfo.parse(document))
+    own = [name for name in names if os.path.splitext(name)[0] == stem and os.path.lexists(os.path.join(folder, name))]
+    if not own and f"lib{stem}.so" in names and not os.path.lexists(os.path.join(folder, f"lib{stem}.json")):
+        own = [f"lib{stem}.so"]
+    return [os.path.join(folder, name) for name in own]
 
 
 def _further_files(base: str, labels: Iterable[str]) -> list[str]:

@@ -36,7 +36,7 @@ def take_inventory(directory: Directory) -> list[Item]:
     return items
 
 
-def remove_if_unchanged(directory: Directory, item: Item, still_due: Callable[[], bool] | None = None) -> bool:
+def remove_if_unchanged(directory: Directory, item: Item) -> bool:
     """Delete an entry unless it is being built, or was used or replaced since the inventory."""
     with EntryLock.of(directory, item.name) as lock:
         if not try_lock(lock):
@@ -44,8 +44,6 @@ def remove_if_unchanged(directory: Directory, item: Item, still_due: Callable[[]
         try:
             status = os.lstat(directory.base(item.name) + ".json")
             if (status.st_ino, status.st_mtime_ns) != (item.inode, item.used_ns):
-                return False
-            if still_due is not None and not still_due():
                 return False
             directory.remove(item.name)
         except FileNotFoundError:

@@ -1,11 +1,16 @@
 """Keeping a cache within its limits without a scan per insert.
 
-Writers add what they store to a shared tally. The one that takes it past a limit scans once, corrects the
-tally, and evicts to well below the limit, so that the next scan is a fixed share of the cache away.
+Writers add what they store to a shared tally. The one that takes it past a limit scans once, and evicts to
+well below the limit, so that the next scan is a fixed share of the cache away.
+
+The size is `base + added`. Writers only ever add to `added`, and an evictor only ever sets `base`, so
+writers can go on during a scan, and two evictors that no lock kept apart do not subtract twice.
 """
 
+import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from math import inf
 
 from kernel_cache.store.counters import Counters
@@ -16,20 +21,23 @@ from kernel_cache.store.locks import EntryLock
 from kernel_cache.store.settings import DEFAULT_MAX_SIZE, Settings
 from kernel_cache.store.sweep import sweep
 
+Amount = tuple[float, float]  # bytes and entries
+
 _EVICT_DOWN_TO = 0.8
 # While one writer evicts, the others go on until the cache is this far over, and then wait for it.
-_TOLERATED = 1.04
+_TOLERATED = 1.02
 _EVICTOR_WAIT_SECONDS = 10.0
 _RECOUNT_SECONDS = 86400  # finds entries that were copied in or deleted by hand
 _PUBLISH_EVERY = 256
 _EVICTION_LOCK = ".eviction"  # no entry has a hidden name
 
 
-def limits_of(settings: Settings, directory: Directory) -> tuple[float, float]:
+def limits_of(settings: Settings, directory: Directory) -> Amount:
     """The most bytes and entries that the directory may hold; infinite where there is no limit."""
     max_size = settings.max_size
     if max_size is None:
-        max_size = DEFAULT_MAX_SIZE if settings.file_error is None and directory.is_ours() else 0
+        is_ours = directory.is_ours() or not os.path.lexists(directory.root)
+        max_size = DEFAULT_MAX_SIZE if is_ours and settings.file_error is None else 0
     return max_size or inf, settings.max_entries or inf
 
 
@@ -41,68 +49,78 @@ class Limiter:
         # What the last eviction could not delete. Without this, each insert would scan again.
         self._stuck = (0.0, 0.0)
 
-    def limits(self) -> tuple[float, float]:
+    def limits(self) -> Amount:
         # Read each time, so that a running process does not trim a cache whose limits were just raised.
         return limits_of(self._settings.refreshed(), self._directory)
 
-    def enforce(self, limits: tuple[float, float], newest: str) -> None:
+    def enforce(self, limits: Amount, newest: str) -> None:
         """Publish this process's counts and evict if that is due, sparing the entry `newest`."""
         totals = self._counters.flush()
         if limits == (inf, inf) or not self._is_due(totals, limits):
             return
 
+        left_to_the_evictor = False
+
         def is_tolerable(_waited: float) -> bool:
-            return not _exceeds(self._counters.totals(), limits, _TOLERATED)
+            nonlocal left_to_the_evictor
+            left_to_the_evictor = not _exceeds(_usage(self._counters.totals()), limits, _TOLERATED)
+            return left_to_the_evictor
 
         with EntryLock.of(self._directory, _EVICTION_LOCK) as lock:
-            try:
-                if not lock.acquire(_EVICTOR_WAIT_SECONDS, is_tolerable) and is_tolerable(0):
-                    return
-            except OSError:
-                pass  # without locks, several writers may scan at once
-            totals = self._counters.totals()
-            if self._is_due(totals, limits):
+            with suppress(OSError):  # without locks, several writers may scan at once
+                lock.acquire(_EVICTOR_WAIT_SECONDS, is_tolerable)
+            if not left_to_the_evictor and self._is_due(totals := self._counters.totals(), limits):
                 self._evict(totals, limits, newest)
 
-    def _is_due(self, totals: Mapping[str, int], limits: tuple[float, float]) -> bool:
+    def _is_due(self, totals: Mapping[str, int], limits: Amount) -> bool:
         if abs(time.time() - totals.get("counted_at", 0)) > _RECOUNT_SECONDS:
             return True
-        return _exceeds(totals, (max(limits[0], self._stuck[0]), max(limits[1], self._stuck[1])))
+        return _exceeds(_usage(totals), (max(limits[0], self._stuck[0]), max(limits[1], self._stuck[1])))
 
-    def _evict(self, totals: Mapping[str, int], limits: tuple[float, float], newest: str) -> None:
+    def _evict(self, before: Mapping[str, int], limits: Amount, newest: str) -> None:
         sweep(self._directory)
         items = [item for item in take_inventory(self._directory) if item.author is Author.KCACHE]
-        counted = {"bytes": sum(item.size for item in items), "entries": len(items)}
-        # A correction, not an assignment: other writers have been adding to the tally during the scan.
-        for name, amount in counted.items():
-            self._counters.add(name, amount - totals.get(name, 0))
+        size, count = sum(item.size for item in items), len(items)
         failures: list[OSError] = []
 
         def evict(item: Item) -> bool:
             try:
-                return item.name != newest and remove_if_unchanged(self._directory, item)
+                if item.name != newest and remove_if_unchanged(self._directory, item):
+                    self._counters.add("evictions")
+                    return True
             except OSError as error:
                 failures[:] = [error]
-                return False
+            return not os.path.lexists(self._directory.base(item.name) + ".json")
 
-        # If the tally overstated the cache, evict all the same: the next scan would be due at once.
-        if _exceeds(counted, limits) or ("counted_at" in totals and _exceeds(totals, limits)):
-            targets = (limit * _EVICT_DOWN_TO for limit in limits)
-            for done, item in enumerate(trim(items, next(targets), next(targets), evict), 1):
-                self._counters.add("evictions")
-                for name, amount in (("bytes", item.size), ("entries", 1)):
-                    self._counters.add(name, -amount)
-                    counted[name] -= amount
-                if done % _PUBLISH_EVERY == 0:
-                    self._counters.flush()
+        # If the tally overstated the cache, evict all the same: the next scan could be due at once.
+        if _exceeds((size, count), limits) or ("counted_at" in before and _exceeds(_usage(before), limits)):
+            for item in trim(items, limits[0] * _EVICT_DOWN_TO, limits[1] * _EVICT_DOWN_TO, evict):
+                size, count = size - item.size, count - 1
+                if count % _PUBLISH_EVERY == 0:
+                    self._publish(before, size, count)
         self._stuck = (0.0, 0.0)
-        if failures and _exceeds(counted, limits):
+        if failures and _exceeds((size, count), limits):
             room = 1 - _EVICT_DOWN_TO
-            self._stuck = (counted["bytes"] + room * limits[0], counted["entries"] + room * limits[1])
-        self._counters.flush({"counted_at": int(time.time())})
+            self._stuck = (size + room * limits[0], count + room * limits[1])
+        self._publish(before, size, count)
         if failures:
             raise failures[0]
 
+    def _publish(self, before: Mapping[str, int], size: int, count: int) -> None:
+        """Record that the cache holds this much, plus whatever writers have added since `before`."""
+        now = self._counters.totals()
+        # The smaller of the two, in case the tally was deleted during the scan.
+        bases = {
+            f"base_{unit}": amount - min(before.get(f"added_{unit}", 0), now.get(f"added_{unit}", 0))
+            for unit, amount in (("bytes", size), ("entries", count))
+        }
+        self._counters.flush({**bases, "counted_at": int(time.time())})
 
-def _exceeds(totals: Mapping[str, int], limits: tuple[float, float], factor: float = 1.0) -> bool:
-    return totals.get("bytes", 0) > limits[0] * factor or totals.get("entries", 0) > limits[1] * factor
+
+def _usage(totals: Mapping[str, int]) -> Amount:
+    size, count = (totals.get(f"base_{unit}", 0) + totals.get(f"added_{unit}", 0) for unit in ("bytes", "entries"))
+    return size, count
+
+
+def _exceeds(usage: Amount, limits: Amount, factor: float = 1.0) -> bool:
+    return usage[0] > limits[0] * factor or usage[1] > limits[1] * factor

@@ -29,6 +29,10 @@ class NameTakenError(KernelCacheError):
         self.replaceable = replaceable
 
 
+class TooLargeError(KernelCacheError):
+    """An entry is larger than the whole cache may be."""
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A pack to store. `build_ms` is set when the cache itself asked for the build."""
@@ -91,12 +95,12 @@ def place(directory: Directory, request: Request, max_size: float = float("inf")
         pack = request.sealed(base + ".json")
         info = _info_for(request, base)
         if (size := stored_size(pack, info)) > max_size:
-            raise KernelCacheError(
+            raise TooLargeError(
                 f"{request.name}: is {size:,} bytes, more than the cache's limit of {max_size:,.0f} (max_size)"
             )
         change = directory.publish(request.name, pack, info, replace=bool(present or broken or orphan))
         if change is not None:
-            if present and info is None and request.pack.path is not None:
+            if present and info is None and request.key is None and (request.pack.path or not present._member()):
                 delete_files(base, [base + ".info"])  # it describes the kernel that was replaced
             return Placed(pack, True, broken or orphan, *change)
     return Placed(request.sealed(None))

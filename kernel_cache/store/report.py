@@ -2,9 +2,10 @@
 
 import os
 import sys
+import time
 from collections.abc import Hashable
 
-from kernel_cache.errors import KernelCacheError, explain_os_error, printable
+from kernel_cache.errors import KernelCacheError, describe, printable
 from kernel_cache.store.counters import Counters
 
 TYPE_CHECKING = False
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _MAX_WARNINGS = 100
+_OUTAGE_SECONDS = 60.0
 
 
 def logger() -> "logging.Logger":
@@ -38,20 +40,28 @@ class Reporter:
         self._strict = strict
         self._counters = counters
         self._warned: set[Hashable] = set()
+        self._outage_until = 0.0
 
-    def trouble(self, error: Exception, outcome: str) -> None:
-        """Report that the cache failed us, and with `outcome` what happens instead."""
+    def trouble(self, error: Exception, outcome: str, subject: Hashable = None) -> None:
+        """Report that the cache failed us, and with `outcome` what happens instead. Each `subject`, by
+        default the message, is warned of once."""
         self._counters.add("errors")
-        cause = explain_os_error(error, self._directory) if isinstance(error, OSError) else str(error)
+        cause = describe(error, self._directory)
         if self._strict:
             if isinstance(error, KernelCacheError):
                 raise error
             raise KernelCacheError(cause) from error
-        # A full disk fails every write of every entry, and that is one fact.
-        self.warn_once(error.errno if isinstance(error, OSError) else cause, f"{cause}; {outcome}")
+        if not isinstance(error, OSError):
+            self.warn_once(subject or cause, f"{cause}; {outcome}")
+        elif time.monotonic() < self._outage_until:
+            logger().debug("kcache: %s; %s", cause, outcome)
+        # A full disk fails every write of every entry, and one outage fails calls in several ways.
+        elif self.warn_once(error.errno, f"{cause}; {outcome}"):
+            self._outage_until = time.monotonic() + _OUTAGE_SECONDS
 
-    def warn_once(self, subject: Hashable, message: str) -> None:
+    def warn_once(self, subject: Hashable, message: str) -> bool:
         is_new = subject not in self._warned and len(self._warned) < _MAX_WARNINGS
         if is_new:
             self._warned.add(subject)
         (logger().warning if is_new else logger().debug)("kcache: %s", printable(message))
+        return is_new

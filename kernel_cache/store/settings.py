@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kernel_cache.errors import ArgumentError, KernelCacheError, brief, explain_os_error
+from kernel_cache.errors import ArgumentError, KernelCacheError, brief
 from kernel_cache.pack.files import read_toml
 from kernel_cache.store.units import parse_count, parse_duration, parse_size, parse_switch
 
@@ -47,7 +47,8 @@ class Settings:
     no_compile: bool = False
     disable: bool = False
     strict: bool = False
-    file_error: str | None = None  # why the directory's file could not be read; its limits are then unknown
+    ignored: tuple[str, ...] = ()
+    file_error: Exception | None = None  # why the directory's file could not be read; its limits are then unknown
 
     def __init__(self, directory: str | os.PathLike[str] | None, arguments: Mapping[str, object]) -> None:
         self.sources: dict[str, str] = {}
@@ -85,16 +86,18 @@ class Settings:
         path = os.path.join(self.directory, SETTINGS_FILE)
         try:
             for name, value in read_toml(path).items():
-                if name in PARSERS and name not in self.sources:
+                if name not in PARSERS:
+                    self.ignored += (name,)
+                elif name not in self.sources:
                     self._set(name, value, SETTINGS_FILE, f"{path}: {name}")
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
             # A directory that cannot be entered has no settings; its first use will say what is wrong.
             if not isinstance(error, PermissionError) or os.path.lexists(path):
-                self.file_error = explain_os_error(error, path)
+                self.file_error = error
         except KernelCacheError as error:
-            self.file_error = str(error)
+            self.file_error = error
 
     def _set(self, name: str, value: object, source: str, blamed: str) -> None:
         try:

@@ -1,6 +1,8 @@
 """Sizes, counts, durations and switches, as people write them."""
 
 import re
+from collections.abc import Callable
+from math import inf
 
 from kernel_cache.errors import ArgumentError, brief
 
@@ -38,6 +40,11 @@ def parse_duration(value: object) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def parse_bound(value: object, parse: Callable[[object], float]) -> float:
+    """A rule for pruning, where 0 really means 0, and no rule is infinite."""
+    return inf if value is None or str(value).strip().lower() in _NO_LIMIT else parse(value)
+
+
 def parse_switch(value: object) -> bool:
     text = str(value).strip().lower()
     if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -57,3 +64,9 @@ def _whole(size: float, value: object) -> int:
     if 0 < size < 1:
         raise ArgumentError(f"{brief(value)} is less than one byte; add a unit, as in 0.5G")
     return int(size)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.3g} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -1,5 +1,7 @@
 """Everything that a cache does after a miss. A process that only hits never imports this."""
 
+import errno
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,7 +13,7 @@ from kernel_cache.store.directory import Directory
 from kernel_cache.store.entry_files import Author, entry_files
 from kernel_cache.store.limits import Limiter
 from kernel_cache.store.locks import EntryLock, try_lock
-from kernel_cache.store.placement import NameTakenError, Placed, Request, place
+from kernel_cache.store.placement import NameTakenError, Placed, Request, TooLargeError, place
 from kernel_cache.store.report import Reporter
 from kernel_cache.store.settings import Settings
 from kernel_cache.store.sweep import sweep
@@ -30,6 +32,7 @@ class Writer:
         self._reporter = reporter
         self._limiter = Limiter(directory, settings, counters)
         self._has_swept = False
+        self._has_seen_directory = counters.has_hit_directory()
 
     @contextmanager
     def turn_to_build(self, name: str, has_arrived: Callable[[], bool]) -> Iterator[None]:
@@ -50,12 +53,14 @@ class Writer:
                     )
             return arrived
 
+        self._notice_deletion()
         with EntryLock.of(self._directory, name) as lock:
             try:
                 timed_out = not lock.acquire(timeout, give_up) and not arrived
             except OSError as error:
                 timed_out = False
-                self._reporter.trouble(error, "building without a lock")
+                self._report_lock_failure(error)
+            self._notice_deletion()
             if timed_out:
                 self._counters.add("lock_timeouts")
                 late = f"{name}: {lock.holder()} still holds its lock after {timeout:g} s (KCACHE_LOCK_TIMEOUT)"
@@ -70,18 +75,19 @@ class Writer:
 
     def store(self, request: Request) -> Placed:
         """Place a pack, with the entry's lock held if it could be had. Trouble costs the store, not the pack."""
+        self._notice_deletion()
         try:
             placed = place(self._directory, request, self._limiter.limits()[0])
         except (OSError, KernelCacheError) as error:
             if isinstance(error, NameTakenError) and not request.owns_name:
                 raise
             self._counters.add("not_stored")
-            self._reporter.trouble(error, "the kernel is not cached")
+            subject = TooLargeError if isinstance(error, TooLargeError) else None
+            self._reporter.trouble(error, "the kernel is not cached", subject)
             return Placed(request.sealed(None))
         self._counters.add("stores", placed.written)
         self._counters.add("repairs", placed.repaired)
-        self._counters.add("bytes", placed.added_bytes)
-        self._counters.add("entries", placed.added_entries)
+        self._counters.grow(placed.added_bytes, placed.added_entries)
         return placed
 
     def settle(self, newest: str) -> None:
@@ -101,8 +107,8 @@ class Writer:
             try:
                 with suppress(FileNotFoundError, KernelCacheError):
                     if read_pack(self._directory.base(name) + ".json") == pack:
-                        self._remove(name)
                         self._counters.add("invalidations")
+                        self._remove(name)
                         return True
             except OSError as error:
                 self._reporter.trouble(error, "the rejected kernel stays in the cache")
@@ -122,7 +128,6 @@ class Writer:
                 self._remove(name)
             except FileNotFoundError:
                 return False
-        self._counters.flush_quietly()
         return True
 
     def save_info(self, name: str, text: bytes) -> None:
@@ -131,16 +136,37 @@ class Writer:
         except OSError as error:
             self._reporter.trouble(error, "the compile request is not saved")
 
+    def _notice_deletion(self) -> None:
+        had_seen = self._has_seen_directory
+        try:
+            os.stat(self._directory.root)
+            self._has_seen_directory = True
+        except FileNotFoundError:
+            self._has_seen_directory = False
+            if had_seen:
+                gone = KernelCacheError(f"{self._directory.root}: the cache was deleted while in use")
+                self._reporter.trouble(gone, "starting it again")
+        except OSError:
+            pass  # the write that follows will say what is wrong
+
+    def _report_lock_failure(self, error: OSError) -> None:
+        # Any other failure to make a lock file will befall the entry's files too.
+        no_locks = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+        self._reporter.trouble(
+            error, "kernels may be built more than once" if no_locks else "kernels may not be cached"
+        )
+
     def _remove(self, name: str) -> None:
         if size := self._directory.remove(name):
-            self._counters.add("bytes", -size)
-            self._counters.add("entries", -1)
+            self._counters.grow(-size, -1)
+        self._counters.flush_quietly()
 
     @contextmanager
     def _turn_to_write(self, name: str) -> Iterator[None]:
+        self._notice_deletion()
         with EntryLock.of(self._directory, name) as lock:
             try:
                 lock.acquire(min(self._settings.lock_timeout, _WRITE_WAIT_SECONDS))
             except OSError as error:
-                self._reporter.trouble(error, "writing without a lock")
+                self._report_lock_failure(error)
             yield

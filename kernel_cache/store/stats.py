@@ -1,0 +1,49 @@
+"""A cache's contents and counters, in the shape that `kcache stats --json` prints."""
+
+from collections.abc import Mapping
+from math import isfinite
+from typing import Any
+
+from kernel_cache.store.directory import Directory
+from kernel_cache.store.entry_files import Author
+from kernel_cache.store.inventory import take_inventory
+from kernel_cache.store.limits import limits_of
+from kernel_cache.store.settings import Settings
+
+TIERS = ("memory", "directory", "layer")
+MISS_REASONS = ("absent", "damaged", "other_key", "other_processor", "newer_format", "rejected", "unreadable")
+EVENTS = {
+    "builds": "Kernels built after a miss.",
+    "stores": "Entries written.",
+    "not_stored": "Kernels that could not be stored.",
+    "repairs": "Damaged entries replaced.",
+    "invalidations": "Entries dropped because a loader rejected them.",
+    "evictions": "Entries deleted to stay within the limits.",
+    "lock_timeouts": "Waits for another process's build that ran out.",
+    "errors": "Times that trouble in the cache was worked around.",
+}
+COUNTERS = (
+    *(f"hits.{tier}" for tier in TIERS),
+    *(f"misses.{reason}" for reason in MISS_REASONS),
+    *EVENTS,
+    "build_ms",
+    "saved_ms",
+)
+
+
+def gather_stats(directory: Directory, settings: Settings, totals: Mapping[str, int]) -> dict[str, Any]:
+    items = take_inventory(directory)
+    max_size, max_entries = (limit if isfinite(limit) else None for limit in limits_of(settings, directory))
+    return {
+        "directory": directory.root,
+        "entries": len(items),
+        "bytes": sum(item.size for item in items),
+        "foreign_entries": sum(item.author is Author.FOREIGN for item in items),
+        "max_size": max_size,
+        "max_entries": max_entries,
+        "hits": {tier: totals.get(f"hits.{tier}", 0) for tier in TIERS},
+        "misses": {reason: totals.get(f"misses.{reason}", 0) for reason in MISS_REASONS},
+        **{event: totals.get(event, 0) for event in EVENTS},
+        "build_seconds": totals.get("build_ms", 0) / 1000,
+        "saved_seconds": totals.get("saved_ms", 0) / 1000,
+    }
