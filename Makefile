@@ -18,6 +18,10 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	"$(BIN)/python" benchmarks/first_hit.py
+	"$(BIN)/python" benchmarks/insert.py
+
+stress: $(VENV)/.installed-dev
+	"$(BIN)/python" benchmarks/stress.py
 
 # The example pairs. This needs nvcc, but no GPU.
 kernel_meta:

@@ -8,14 +8,13 @@ import argparse
 import hashlib
 import json
 import os
-import platform
 import random
 import shutil
 import tempfile
 import time
-from pathlib import Path
 
 import diskcache
+from machine import describe_machine
 
 from kernel_cache import KernelCache, KernelKey, KernelPack
 
@@ -103,12 +102,6 @@ def measure(folder, keys, rounds):
         for name, reader in READERS.items():
             best[name] = min(best[name], reader(folder, sample) / len(sample) * 1e6)
     return best
-
-
-def describe_machine():
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown")
-    return f"{model}, {len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"
 
 
 def main():
