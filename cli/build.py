@@ -1,72 +1,125 @@
 """`kcache build`."""
 
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
-from kernel_cache.errors import KernelCacheError
-
-from .output import complain, json_option, print_json, print_table, say, with_progress
+from .output import complain, json_option, print_json, print_table, relay, say, with_progress
 from .targets import open_cache
+
+if TYPE_CHECKING:
+    from kernel_cache.compiler.batch import Outcome
+
+_FILE = click.Path(dir_okay=False, readable=False)
+_MOST_HITS_LISTED = 20
 
 
 @click.command()
 @click.argument("manifest", default="kernels.toml", type=click.Path(readable=False))
-@click.option("--out", type=click.Path(file_okay=False), metavar="DIR", help="Also write NAME.json and NAME.so here.")
+@click.option("--out", type=click.Path(file_okay=False), metavar="DIR", help="Write NAME.json and its binary here.")
+@click.option("--link", metavar="NAME", help="Link the CPU kernels into one library of this name.")
+@click.option("--embed", type=click.Path(), metavar="STEM", help="Write STEM.h and STEM.c, which hold the binaries.")
+@click.option("--depfile", type=_FILE, metavar="FILE", help="List what the build read, for Make or Ninja.")
+@click.option("--depfile-target", metavar="FILE", help="The depfile's target. Default: the files written.")
+@click.option("--check", is_flag=True, help="Compile and write nothing; list what is missing.")
 @click.option("--force", is_flag=True, help="Compile even what is cached.")
 @click.option("--jobs", "-j", type=click.IntRange(min=1), metavar="N", help="Compilers at once. Default: all cores.")
 @json_option
 @click.pass_obj
-def build(directory: str | None, manifest: str, out: str | None, force: bool, jobs: int | None, as_json: bool) -> None:
+def build(
+    directory: str | None,
+    manifest: str,
+    out: str | None,
+    link: str | None,
+    embed: str | None,
+    depfile: str | None,
+    depfile_target: str | None,
+    check: bool,
+    force: bool,
+    jobs: int | None,
+    as_json: bool,
+) -> None:
     """Compile the kernels of MANIFEST that are not cached.
 
-    MANIFEST is kernels.toml by default. One kernel's failure does not stop the others.
+    MANIFEST is kernels.toml by default. One kernel's failure does not stop the others, and an output that
+    would not change is not touched.
 
     \b
     Example:
-      kcache build kernels.toml --out build/kernel_meta
+      kcache build kernels.toml --out build/kernel_meta --link ops
     """
-    from concurrent.futures import ThreadPoolExecutor
+    from kernel_cache.compiler.batch import Options, build_batch
+    from kernel_cache.compiler.manifest import manifest_path, read_manifest
+    from kernel_cache.compiler.output import deliverables, write_depfile, write_if_changed, write_outputs
 
-    from kernel_cache import Kernel
-    from kernel_cache.compiler.build import build_kernel
-    from kernel_cache.compiler.manifest import read_manifest
-    from kernel_cache.compiler.output import OutputFolder
+    if check and force:
+        raise click.UsageError("--check and --force cannot be combined")
+    if depfile and not (out or embed or depfile_target):
+        raise click.UsageError("--depfile needs a target: give --out, --embed or --depfile-target")
+    if embed:
+        from kernel_cache.compiler import embed as embedding
 
-    kernels = read_manifest(manifest)
-    cache = open_cache(directory)
-    output = OutputFolder(out) if out else None
-
-    def build_one(kernel: Kernel) -> dict[str, Any]:
-        try:
-            result = build_kernel(kernel, cache, force=force)
-            if output is not None:
-                output.write(kernel.name, result.pack)
-        except KernelCacheError as error:
-            return {"name": kernel.name, "status": "failed", "entry": None, "error": str(error)}
-        entry = result.pack.name if result.pack.path else None
-        return {
-            "name": kernel.name,
-            "status": "built" if result.compiled else "cached",
-            "entry": entry,
-            "error": None,
-        }
-
-    workers = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
-    try:
-        results = list(with_progress(workers.map(build_one, kernels), len(kernels), "building"))
-    finally:
-        workers.shutdown(cancel_futures=True)
-        if output is not None:
-            output.close()
-    for error in dict.fromkeys(result["error"] for result in results if result["error"]):
-        complain(error)
-    totals = {status: sum(each["status"] == status for each in results) for status in ("built", "cached", "failed")}
-    if as_json:
-        print_json({**totals, "kernels": results})
-    else:
-        print_table((result["status"], result["entry"] or result["name"]) for result in results)
-        say(", ".join(f"{number:,} {status}" for status, number in totals.items()))
-    if totals["failed"]:
+        embedding.symbol_prefix(embed := embed.removesuffix(".h").removesuffix(".c"))
+    outcomes = build_batch(
+        read_manifest(manifest),
+        open_cache(directory),
+        Options(link, force, check, jobs),
+        lambda compiles, total: with_progress(compiles, total, "compiling"),
+    )
+    written = []
+    if out and not check:
+        write_outputs(outcomes, out)
+        written += [os.path.join(out, outcome.name + ".json") for outcome, _ in deliverables(outcomes)]
+    is_complete = all(outcome.status in ("built", "cached") for outcome in outcomes)
+    if embed and is_complete and not check:
+        table = embedding.embed(embed, [(outcome.name, pack) for outcome, pack in deliverables(outcomes)])
+        write_if_changed(table)
+        written += table
+    if depfile and is_complete and not check:
+        write_depfile(depfile, [depfile_target] if depfile_target else written, manifest_path(manifest), outcomes)
+    _report(outcomes, check, as_json)
+    if not is_complete:
         raise SystemExit(1)
+
+
+def _report(outcomes: Sequence["Outcome"], check: bool, as_json: bool) -> None:
+    builds = [(outcome.name, outcome.build) for outcome in outcomes if outcome.build and not check]
+    for warnings in dict.fromkeys(each.warnings for _, each in builds if each.warnings):
+        relay(warnings)
+    for name, each in builds:
+        if each.uncached:
+            complain(f"{name}: is not cached, because {each.uncached}")
+    for error in dict.fromkeys(outcome.error for outcome in outcomes if outcome.error):
+        complain(error)
+    # The link is no kernel, but its failure must show.
+    counted = [outcome.status for outcome in outcomes if outcome.kernel or outcome.status in ("failed", "missing")]
+    totals = {status: counted.count(status) for status in ("built", "cached", "failed", "missing")}
+    if as_json:
+        described = [
+            {
+                "name": outcome.name,
+                "status": outcome.status,
+                "entry": _entry(outcome),
+                "error": outcome.error,
+                "warnings": (outcome.build and outcome.build.warnings) or None,
+                "uncached": outcome.build and outcome.build.uncached,
+            }
+            for outcome in outcomes
+        ]
+        link = described.pop() if outcomes[-1].kernel is None else None
+        print_json({**totals, "kernels": described, "link": link})
+        return
+    lists_hits = not check and len(outcomes) <= _MOST_HITS_LISTED
+    listed = [outcome for outcome in outcomes if lists_hits or outcome.status != "cached"]
+    print_table(
+        ("linked" if each.kernel is None and each.status == "built" else each.status, _entry(each) or each.name)
+        for each in listed
+    )
+    shown = ("missing" if check else "built", "cached", "failed")
+    say(", ".join(f"{totals[status]:,} {status}" for status in shown))
+
+
+def _entry(outcome: "Outcome") -> str | None:
+    return outcome.build.pack.name if outcome.build and outcome.build.pack.path else None

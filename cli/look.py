@@ -107,10 +107,11 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
 
     from kernel_cache.pack.elf import read_header
     from kernel_cache.pack.request import read_info, tensors_of
+    from kernel_cache.pack.symbols import functions_of
 
     info = pack.json_info
     header = read_header(pack.binary)
-    symbols = _symbols(pack)
+    symbols = functions_of(pack.binary, pack.suffix)
     return {
         "name": pack.name,
         "path": pack.path,
@@ -125,28 +126,18 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
         "block_dim": info.block_dim,
         "grid": info.grid,
         "block": info.block,
+        "global_size": info.global_size,
+        "local_size": info.local_size,
+        "needs": asdict(info.needs),
         "workspaces": info.workspaces,
         "op_para_size": info.op_para_size,
-        "entries": [asdict(entry) for entry in info.entries],
+        "entries": [entry._asdict() for entry in info.entries],
         "symbols": None if symbols is None else sorted(symbols),
         "args": info.args,
         "tensors": [asdict(tensor) for tensor in tensors_of(read_info(pack.path), pack.metadata)],
         "files": {label: len(data) for label, data in pack.files.items()},
         "metadata": pack.metadata,
     }
-
-
-def _symbols(pack: "KernelPack") -> frozenset[str] | None:
-    import re
-
-    from kernel_cache.pack.elf import read_contents
-
-    if pack.suffix == ".ptx":
-        return frozenset(name.decode() for name in re.findall(rb"\.entry\s+([\w$]+)", pack.binary))
-    try:
-        return read_contents(pack.binary).functions
-    except ValueError:
-        return None
 
 
 def _print_description(report: dict[str, Any]) -> None:
@@ -167,6 +158,9 @@ def _print_description(report: dict[str, Any]) -> None:
         "blocks": report["magic"] and supplied(report["block_dim"]),
         "grid": " x ".join(map(str, report["grid"] or ())),
         "block": " x ".join(map(str, report["block"] or ())),
+        "global size": " x ".join(map(str, report["global_size"])),
+        "local size": " x ".join(map(str, report["local_size"])),
+        "needs": " ".join(report["needs"]["gpu_archs"] + report["needs"]["cpu_features"]),
         "workspaces": "; ".join(supplied(size) + " bytes" * (size != -1) for size in report["workspaces"]),
         "tiling": report["op_para_size"] and f"{report['op_para_size']:,} bytes",
     }
@@ -193,6 +187,7 @@ def _print_description(report: dict[str, Any]) -> None:
 
 def _entry_note(entry: dict[str, Any], symbols: list[str] | None) -> str:
     notes = [] if entry["tiling_key"] is None else [f"tiling key {entry['tiling_key']}"]
+    notes += entry["args"] or ()
     if symbols is not None and not any(entry["name"] + ending in symbols for ending in ("", "_mix_aic", "_mix_aiv")):
         notes.append("not in the binary")
     return ", ".join(notes)

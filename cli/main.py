@@ -1,13 +1,14 @@
 """The command group, and how errors become messages and exit codes."""
 
+import os
 from typing import Any
 
 import click
 
-from kernel_cache import __version__
+import kernel_cache
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error
 
-from . import build, configure, edit, look, run, stats, upkeep, verify
+from . import build, configure, edit, explain, look, run, stats, upkeep, verify
 from .output import complain
 
 
@@ -27,6 +28,12 @@ class _Commands(click.Group):
             context.exit(130)
 
 
+def _print_cmake_dir(context: click.Context, _option: click.Parameter, is_given: bool) -> None:
+    if is_given and not context.resilient_parsing:
+        click.echo(os.path.join(os.path.dirname(kernel_cache.__file__), "integrations", "cmake"))
+        context.exit()
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--dir",
@@ -35,7 +42,15 @@ class _Commands(click.Group):
     metavar="DIR",
     help="The cache directory. Default: $KCACHE_DIR, else ~/.cache/kcache.",
 )
-@click.version_option(__version__, prog_name="kcache", message="%(prog)s %(version)s")
+@click.option(
+    "--cmake-dir",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_cmake_dir,
+    help="Show the folder for CMake's kcache_DIR and exit.",
+)
+@click.version_option(kernel_cache.__version__, prog_name="kcache", message="%(prog)s %(version)s")
 @click.pass_context
 def main(context: click.Context, directory: str | None) -> None:
     """Compile each kernel once, and run exactly what was compiled.
@@ -67,7 +82,7 @@ def completion(shell: str) -> None:
 
 
 for command in (
-    *(look.ls, look.show, verify.verify, edit.add, edit.rm, run.run, build.build),
+    *(look.ls, look.show, verify.verify, edit.add, edit.rm, run.run, build.build, explain.explain),
     *(stats.stats, upkeep.prune, upkeep.clear, configure.config, configure.doctor),
 ):
     main.add_command(command)

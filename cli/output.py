@@ -23,6 +23,11 @@ def complain(message: str) -> None:
     click.echo("kcache: " + printable(message, keep="\n\t"), err=True)
 
 
+def relay(words: str) -> None:
+    """A compiler's warnings, as it wrote them."""
+    click.echo(printable(words, keep="\n\t"), err=True)
+
+
 def print_json(value: object) -> None:
     import json
 

@@ -3,27 +3,27 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from kernel_cache.errors import ArgumentError, LoadError
+from kernel_cache.errors import ArgumentError, LoadError, printable
+from kernel_cache.pack.json_info import EntryPoint
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.runtime.context import DeviceContext, DeviceContextKey, Module, Stub
 from kernel_cache.runtime.devices import get_device
 from kernel_cache.runtime.kernel_mod import KernelMod
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
-from kernel_cache.store.key import KernelKey
 from kernel_cache.store.report import logger
 
 if TYPE_CHECKING:
     from kernel_cache.compiler.build import Build
 
-# The binary's sha256, the function's name and the launch metadata. Never a name alone: in real
+# The binary's sha256, the function's name and args, and the launch metadata. Never a name alone: in real
 # directories most names that repeat have different bytes.
-_StubKey = tuple[str, str, Hashable]
+_StubKey = tuple[str, str, Hashable, str]
 
 
 class KernelManager:
@@ -40,7 +40,7 @@ class KernelManager:
         self._stubs: dict[_StubKey, Stub] = {}
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
-        self._rebuilt: set[KernelKey] = set()
+        self._rebuilt: set[str] = set()
 
     @cached_property
     def cache(self) -> KernelCache:
@@ -58,11 +58,12 @@ class KernelManager:
         `force_reload` loads a fresh copy; the old one is unloaded when nothing uses it any more.
         """
         if isinstance(pack, KernelPack) and not force_reload:
-            stub = self._stubs.get(_stub_key(pack, _pick_entry(pack, entry)))
+            point = _pick_entry(pack, entry)
+            stub = self._stubs.get((pack.sha256, point.name, point.args, _launch_metadata(pack)))
             if stub is not None:
                 return stub
         pack, module = self._prepare(pack, force_reload)
-        return self._register(pack, module, _pick_entry(pack, entry))
+        return self._register(pack, module, [_pick_entry(pack, entry)])[0]
 
     def load(self, kernel: KernelPack | Kernel, entry: str | None = None) -> KernelMod:
         """A callable kernel. A Kernel is compiled if it is not in the cache."""
@@ -71,8 +72,9 @@ class KernelManager:
     def load_all(self, pack: KernelPack | Kernel) -> dict[str, KernelMod]:
         """Every function that the pack lists, by name."""
         pack, module = self._prepare(pack, False)
-        names = [entry.name for entry in pack.json_info.entries]
-        return {name: KernelMod(self.context, self._register(pack, module, name)) for name in names}
+        return {
+            stub.name: KernelMod(self.context, stub) for stub in self._register(pack, module, pack.json_info.entries)
+        }
 
     def unload(self, target: KernelPack | KernelMod | Stub) -> int:
         """Drop a stub, or all of a pack's, and return how many. A KernelMod or Stub that is still held
@@ -132,31 +134,35 @@ class KernelManager:
     def _load_built(self, obtain: Callable[[], "Build"], reload: bool) -> tuple[KernelPack, Module]:
         """Load what the cache gives. If the loader rejects an older build, build again, but only once."""
         build = obtain()
+        if build.warnings:
+            logger().warning("%s", printable(build.warnings, keep="\n\t"))
+        if build.uncached:
+            logger().warning("kcache: %s", printable(f"{build.pack.name}: is not cached, because {build.uncached}"))
         try:
             return build.pack, self._load(build.pack, reload)
         except LoadError as error:
-            if build.key is None:
-                raise
             with self._lock:
-                is_stale = not build.compiled and build.key not in self._rebuilt
-                self._rebuilt.add(build.key)
+                is_stale = not build.compiled and build.pack.name not in self._rebuilt
+                self._rebuilt.add(build.pack.name)
             if not is_stale:
                 raise
             logger().warning("kcache: %s; building it again", error)
-            self.cache.invalidate(build.key, build.pack)
+            self.cache.invalidate(build.pack.name, build.pack)
         pack = obtain().pack
         return pack, self._load(pack, reload)
 
-    def _register(self, pack: KernelPack, module: Module, name: str) -> Stub:
-        info = pack.json_info
-        key = _stub_key(pack, name)
-        with self._lock:
-            stub = self._stubs.get(key)
-            if stub is None:
-                with _naming(pack):
+    def _register(self, pack: KernelPack, module: Module, points: Iterable[EntryPoint]) -> list[Stub]:
+        info, digest, launch = pack.json_info, pack.sha256, _launch_metadata(pack)
+        stubs = []
+        with self._lock, _naming(pack):
+            for name, _, args in points:
+                stub = self._stubs.get(key := (digest, name, args, launch))
+                if stub is None:
                     handle = self.context.find_function(module.handle, name)
-                stub = self._stubs[key] = Stub(next(self._ids), name, handle, info.block_dim, info, module)
-            return stub
+                    args = info.args if args is None else args
+                    stub = self._stubs[key] = Stub(next(self._ids), name, handle, info.block_dim, args, info, module)
+                stubs.append(stub)
+        return stubs
 
     def _drop(self, is_dropped: Callable[[_StubKey, Stub], bool]) -> int:
         with self._lock:
@@ -164,22 +170,24 @@ class KernelManager:
         return len(dropped)
 
 
-def _pick_entry(pack: KernelPack, entry: str | None) -> str:
+def _pick_entry(pack: KernelPack, entry: str | None) -> EntryPoint:
+    points = pack.json_info.entries
     if entry is not None:
         if not isinstance(entry, str):
             raise ArgumentError(f"entry must be a function's name, not {type(entry).__name__}")
-        return entry
-    names = [each.name for each in pack.json_info.entries]
-    if len(names) > 1:
-        listed = ", ".join(names[:5]) + (", …" if len(names) > 5 else "")
-        raise ArgumentError(f"{pack.name}: has {len(names)} entries, so choose one of: {listed}")
-    return names[0]
+        return next((point for point in points if point.name == entry), EntryPoint(entry))
+    if len(points) > 1:
+        listed = ", ".join(point.name for point in points[:5]) + (", …" if len(points) > 5 else "")
+        raise ArgumentError(f"{pack.name}: has {len(points)} entries, so choose one of: {listed}")
+    return points[0]
 
 
-def _stub_key(pack: KernelPack, name: str) -> _StubKey:
+def _launch_metadata(pack: KernelPack) -> str:
+    """As text, which Python hashes once for all the entries of a pack."""
     info = pack.json_info
-    sizes = (info.block_dim, info.grid, info.block, info.workspaces, info.op_para_size, info.overflow_size)
-    return pack.sha256, name, (info.dialect, info.magic, info.args, info.parameters, info.intercore_sync, sizes)
+    sizes = (info.block_dim, info.grid, info.block, info.global_size, info.local_size, info.workspaces)
+    buffers = (info.args, info.parameters, info.op_para_size, info.overflow_size, info.intercore_sync)
+    return repr((info.dialect, info.magic, sizes, buffers))
 
 
 @contextmanager

@@ -90,9 +90,9 @@ def never_build():
 
 
 def files_in(folder):
-    """The relative path of each file, apart from the cache's tag and tally."""
+    """The relative path of each file, apart from the cache's tag, tally and remembered hashes."""
     paths = (str(path.relative_to(folder)) for path in Path(folder).rglob("*") if not path.is_dir())
-    return sorted(path for path in paths if path not in ("CACHEDIR.TAG", ".kcache/tally.json"))
+    return sorted(path for path in paths if not path.startswith(("CACHEDIR.TAG", ".kcache/tally", ".kcache/hashes")))
 
 
 def compile_c(source, *flags, compiler="cc", suffix=".c"):
@@ -109,6 +109,18 @@ def source_kernel(folder, source, name="answer.c", args=("out x: int32[1]",), **
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(source)
     return Kernel.from_file(path, args=args, **options)
+
+
+def script(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def write_all(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 def answer_source(expression, prelude=""):

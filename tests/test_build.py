@@ -1,12 +1,15 @@
+import os
 import shutil
 import subprocess
 
 import pytest
-from support import answer_source, compile_c, files_in, source_kernel
+from processes import together
+from support import answer_source, compile_c, files_in, script, source_kernel, write_all
 
-from kernel_cache import ArgumentError, CompileError, Kernel, KernelManager
+from kernel_cache import CompileError, Kernel, KernelCache, KernelManager, KernelMeta, LoadError
+from kernel_cache.compiler import hashes
 from kernel_cache.compiler.build import build_kernel
-from kernel_cache.compiler.manifest import read_manifest
+from kernel_cache.runtime import host_cpu
 
 
 @pytest.fixture(params=["gcc", "clang"])
@@ -24,12 +27,6 @@ def outcome(cache):
         return KernelManager("cpu", cache).load(build.pack)()[0], build.compiled
 
     return run
-
-
-def script(path, body):
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
-    return str(path)
 
 
 def test_header_edit_rebuilds_and_going_back_hits(compiler, outcome, tmp_path):
@@ -71,7 +68,9 @@ def test_another_checkout_hits(compiler, cache, tmp_path, flags):
 def test_each_option_is_in_the_key(cache, tmp_path):
     source = answer_source(1) + "void other(int *x) {}"
     options = [{}, {"flags": ["-O0"]}, {"defines": {"X": 1}}, {"args": ["out y: int32[1]"]}, {"entry": "other"}]
-    assert len({build_kernel(source_kernel(tmp_path, source, **each), cache).key for each in options}) == len(options)
+    assert len({build_kernel(source_kernel(tmp_path, source, **each), cache).pack.name for each in options}) == len(
+        options
+    )
 
 
 def test_another_compiler_behind_the_same_name_rebuilds(outcome, tmp_path):
@@ -87,7 +86,7 @@ def test_same_compiler_through_a_symlink_hits(outcome, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", [["-L.", "-lhelper"], ["libhelper.a"], ["helper.o"], ["helper.c"], ["-fuse-ld=gold", "-L.", "-lhelper"]]
+    "flags", [["-L.", "-lhelper"], ["libhelper.a"], ["helper.o"], ["-fuse-ld=gold", "-L.", "-lhelper"]]
 )
 def test_changed_link_input_rebuilds(compiler, outcome, tmp_path, flags):
     kernel = source_kernel(tmp_path, answer_source("helper()", "int helper(void);"), flags=flags)
@@ -106,28 +105,62 @@ def test_files_behind_a_thin_archive_or_assembly_are_never_stale(outcome, tmp_pa
         (tmp_path / "data.inc").write_text(f"data: .long {value}\n")
         (tmp_path / "data.o").write_bytes(compile_c(f"int data = {value};", "-c"))
         subprocess.run(["ar", "rcsT", "libthin.a", "data.o"], cwd=tmp_path, check=True)
-        for flags in (["a=b/data.s"], ["-L.", "-lthin"]):
+        (tmp_path / "data.c").write_text(f"int data = {value};")
+        for flags in (["a=b/data.s", "-I."], ["-L.", "-lthin"], ["data.c"]):
             assert outcome(source_kernel(tmp_path, source, flags=flags)) == (value, True)
 
 
-def test_what_cannot_be_keyed_is_built_every_time(outcome, tmp_path, root, warnings):
-    included = '__asm__(".section .rodata\\ndata: .incbin \\"data.bin\\"\\n.text");\n'
-    declared = 'extern const char data[] __attribute__((visibility("hidden")));'
-    embedding = source_kernel(tmp_path, answer_source("data[0]", included + declared))
-    responding = source_kernel(tmp_path, answer_source("N"), "other.c", entry="answer", flags=["@flags"])
+INCBIN = """__asm__(".section .rodata\\ndata: .incbin \\"FOLDER/data.bin\\"\\n.text");
+extern const char data[] __attribute__((visibility("hidden")));"""
+
+
+@pytest.mark.parametrize(
+    ("prelude", "expression", "flags", "reason"),
+    [
+        (INCBIN, "data[0] - 48", [], "answer.c reads a file with .incbin"),
+        ("", "N", ["@flags"], "the flag @flags reads"),
+        ('#include "time.h"', "sizeof NOW / 9 * VALUE", [], "time.h uses __TIME__"),
+        ('#include "n.h"', "sizeof NOW / 12 * VALUE", ["-DNOW=__DATE__"], "the flag -DNOW=__DATE__ uses __DATE__"),
+        ('#define H "n.h"\n#if __has_include(H)\n#include H\n#endif', "VALUE", [], "passes a macro to __has_include"),
+    ],
+    ids=["incbin", "response file", "time", "date", "has_include"],
+)
+def test_what_cannot_be_keyed_is_built_every_time(cache, tmp_path, root, prelude, expression, flags, reason):
+    kernel = source_kernel(tmp_path, answer_source(expression, prelude.replace("FOLDER", str(tmp_path))), flags=flags)
     for value in (1, 2):
-        (tmp_path / "data.bin").write_bytes(bytes([value]))
-        (tmp_path / "flags").write_text(f"-DN={value}")
-        assert outcome(embedding) == outcome(responding) == (value, True)
-    assert "because it reads a file with .incbin" in warnings()[0]
-    assert files_in(root) == []
+        for name, text in [("data.bin", value), ("flags", f"-DN={value}"), ("n.h", f"#define VALUE {value}")]:
+            (tmp_path / name).write_text(str(text))
+        (tmp_path / "time.h").write_text('#include "n.h"\n#define NOW __TIME__')
+        build = build_kernel(kernel, cache)
+        assert (KernelManager("cpu", cache).load(build.pack)()[0], build.compiled) == (value, True)
+        assert reason in build.uncached
+    assert (list(KernelMeta(root)), cache.stats()["misses"]["uncacheable"]) == ([], 2)
 
 
-def test_file_edited_during_the_compile_is_not_stored(outcome, tmp_path, root):
-    edit = 'case "$*" in *-shared*) sed -i s/111/222/ answer.c;; esac\nexec cc "$@"'
-    kernel = source_kernel(tmp_path, answer_source(111), compiler=script(tmp_path / "mycc", edit))
-    assert outcome(kernel) == (222, True)
-    assert files_in(root) == []
+def test_time_in_a_comment_is_no_reason(outcome, tmp_path):
+    kernel = source_kernel(tmp_path, answer_source(1, '// __TIME__ "\n/* .incbin */'))
+    assert [outcome(kernel), outcome(kernel)] == [(1, True), (1, False)]
+
+
+@pytest.mark.parametrize("edited", ["answer.c", "n.h"])
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_file_edited_during_the_compile_is_not_stored_under_the_old_key(outcome, tmp_path, edited, moment):
+    """Whichever text the compiler saw, each text afterwards gives its own answer."""
+    edit = f'case "$*" in *-shared*) rm {tmp_path}/once 2>/dev/null && sed -i s/100/200/ {tmp_path}/{edited};; esac'
+    body = f'{edit}\nexec cc "$@"' if moment == "before" else f'cc "$@" || exit\n{edit}\ntrue'
+    (tmp_path / "n.h").write_text("#define N 100")
+    (tmp_path / "once").touch()
+    source = answer_source("N + 100", '#include "n.h"')
+    kernel = source_kernel(tmp_path, source, compiler=script(tmp_path / "mycc", body))
+    assert [outcome(kernel), outcome(kernel)] == [(300, True), (300, False)]
+    (tmp_path / edited).write_text((tmp_path / edited).read_text().replace("200", "100"))
+    assert outcome(kernel) == (200, True)
+
+
+def test_file_that_keeps_changing_is_not_stored(cache, tmp_path, root):
+    body = f'cc "$@" || exit\ncase "$*" in *-shared*) echo >> {tmp_path}/answer.c;; esac'
+    build = build_kernel(source_kernel(tmp_path, answer_source(1), compiler=script(tmp_path / "mycc", body)), cache)
+    assert (build.uncached, list(KernelMeta(root))) == ("answer.c changed while it was compiled", [])
 
 
 def test_users_text_stays_text(outcome, tmp_path):
@@ -168,51 +201,173 @@ def test_missing_source_or_compiler(cache, tmp_path):
         build_kernel(source_kernel(tmp_path, "", compiler="no-such-cc"), cache)
 
 
-MANIFEST = """# Ядра
-[defaults]
-flags = ["-O3"]
-
-[[kernel]]
-source = 'src\\add.c'
-include_dirs = ["include"]
-defines = { SCALE = 2, FAST = true }
-
-[[kernel]]
-name = "slow"
-entry = "add"
-source = "src/add.c"
-flags = []
-"""
+@pytest.fixture
+def settled(monkeypatch):
+    """Files count as old at once, so that their hashes are remembered between runs as real headers' are."""
+    monkeypatch.setattr(hashes, "_COARSEST_TICK_NS", 0)
+    monkeypatch.setattr(hashes, "_SMALL_BYTES", 8)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_manifest_with_defaults_as_windows_saves_it(tmp_path, encoding):
-    (tmp_path / "kernels.toml").write_bytes(MANIFEST.replace("\n", "\r\n").encode(encoding))
-    first, second = read_manifest(str(tmp_path))
-    assert (first.name, first.source, first.flags, first.include_dirs) == ("add", "src/add.c", ("-O3",), ("include",))
-    assert first.defines == (("FAST", "1"), ("SCALE", "2"))
-    assert (second.name, second.entry, second.flags, second.root) == ("slow", "add", (), str(tmp_path))
+def test_deep_header_with_the_same_size_and_an_older_mtime_rebuilds(compiler, outcome, tmp_path, settled):
+    write_all(tmp_path, {"a.h": '#include "sub/b.h"', "sub/b.h": '#include "c d.h"', "sub/c d.h": "#define N 1"})
+    kernel = source_kernel(tmp_path, answer_source("N", '#include "a.h"'))
+    deep = tmp_path / "sub/c d.h"
+    os.utime(deep, (1000, 1000))
+    assert [outcome(kernel), outcome(kernel)] == [(1, True), (1, False)]
+    deep.write_text("#define N 2")
+    os.utime(deep, (1000, 1000))
+    assert outcome(kernel) == (2, True)
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("[[kernel]\n", "not valid TOML: .*line 1"),
-        ("", "lists no kernel"),
-        ("[kernel]\nsource = 'a.c'", "in double brackets"),
-        ("[[kernels]]", "unknown key 'kernels'; did you mean 'kernel'"),
-        ("[[kernel]]\nname = 'a'\nsorce = 'a.c'", "kernel 'a': unknown key 'sorce'; did you mean 'source'"),
-        ("[[kernel]]\nname = 'a'", "kernel 'a': has no source"),
-        ("[[kernel]]\nsource = 'a.rs'", "kernel 1: a.rs: cannot tell its language"),
-        ("[[kernel]]\nsource = 'a.c'\nflags = '-O3'", "flags: expected a list"),
-        ("[[kernel]]\nsource = 'a.c'\ndefines = {X = [1]}", "defines: X is"),
-        ("[[kernel]]\nsource = 'a.c'\nname = '../a'", "is not an entry's name"),
-        ("[[kernel]]\nsource = 'a.c'\n[[kernel]]\nsource = 'a.c'", "kernel 2: an earlier kernel is named 'a' too"),
-        ("x = " + "[" * 5000, "nests too deeply|not valid TOML"),
-    ],
-    ids=lambda value: value[:30],
-)
-def test_mistake_in_a_manifest(tmp_path, text, message):
-    (tmp_path / "kernels.toml").write_text(text)
-    with pytest.raises(ArgumentError, match=f"kernels.toml: .*({message})"):
-        read_manifest(str(tmp_path))
+HAS_NEW = "#if __has_include(<extra/new.h>)\n#define N 2\n#else\n#define N 1\n#endif"
+ONE, TWO = "#define N 1", "#define N 2"
+SHADOWS = {
+    "earlier folder": ("#include <n.h>", {"late/n.h": ONE}, "early/n.h", TWO),
+    "subfolder": ("#include <x/y/n.h>", {"late/x/y/n.h": ONE, "early/x/other.h": ""}, "early/x/y/n.h", TWO),
+    "beside the source": ('#include "n.h"', {"late/n.h": ONE}, "src/n.h", TWO),
+    "beside a header": ("#include <x/a.h>", {"late/x/a.h": '#include "n.h"', "early/n.h": ONE}, "late/x/n.h", TWO),
+    "through a macro": ('#define H "n.h"\n#include H', {"late/n.h": ONE}, "src/n.h", TWO),
+    "system header": ("#include <limits.h>\n#define N (CHAR_BIT / 8)", {}, "late/limits.h", "#define CHAR_BIT 16"),
+    "include_next": ("#include <n.h>", {"early/n.h": "#include_next <n.h>", "last/n.h": ONE}, "late/n.h", TWO),
+    "has_include": (HAS_NEW, {}, "late/extra/new.h", ""),
+    "folder that was not there": ("#include <n.h>", {"late/n.h": ONE}, "absent/n.h", TWO),
+}
+
+
+@pytest.mark.parametrize("case", SHADOWS)
+def test_new_header_that_shadows_rebuilds_and_an_unrelated_one_hits(compiler, outcome, tmp_path, case):
+    prelude, files, shadow, text = SHADOWS[case]
+    write_all(tmp_path, {"early/.keep": "", "late/.keep": "", "src/answer.c": answer_source("N", prelude), **files})
+    folders = ["absent", "early", "late", "last"]
+    kernel = Kernel.from_file("src/answer.c", args=["out x: int32[1]"], include_dirs=folders, root=tmp_path)
+    assert outcome(kernel) == (1, True)
+    write_all(tmp_path, {"early/unrelated.h": "", "src/unrelated.h": ""})
+    assert outcome(kernel) == (1, False)
+    write_all(tmp_path, {shadow: text})
+    assert outcome(kernel) == (2, True)
+    (tmp_path / shadow).unlink()
+    assert outcome(kernel)[0] == 1
+
+
+def test_new_library_that_shadows_rebuilds(outcome, tmp_path):
+    kernel = source_kernel(tmp_path, answer_source("helper()", "int helper(void);"), flags=["-L", "a", "-Lb", "-lh"])
+    for value, folder in enumerate("ba"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / "h.o").write_bytes(compile_c(f"int helper(void) {{ return {value}; }}", "-c"))
+        subprocess.run(["ar", "rcs", f"{folder}/libh.a", "h.o"], cwd=tmp_path, check=True)
+        assert [outcome(kernel), outcome(kernel)] == [(value, True), (value, False)]
+
+
+REACHED_BY = {
+    "parent folder": ('#include "../common/n.h"', {}),
+    "include_dirs": ("#include <n.h>", {"include_dirs": ["../common"]}),
+    "-I": ("#include <n.h>", {"flags": ["-I../common"]}),
+    "-isystem": ("#include <n.h>", {"flags": ["-isystem", "../ops/" * 30 + "../common"]}),  # long, so gcc resolves it
+    "-include": ("", {"flags": ["-include", "../common/n.h"]}),
+}
+
+
+@pytest.mark.parametrize("case", REACHED_BY)
+def test_each_checkout_gets_its_own_header_from_outside_the_project(compiler, outcome, tmp_path, case):
+    prelude, options = REACHED_BY[case]
+    for checkout, value, compiled in [("one", 1, True), ("two", 2, True), ("three", 1, False)]:
+        write_all(
+            tmp_path / checkout, {"common/n.h": f"#define N {value}", "ops/answer.c": answer_source("N", prelude)}
+        )
+        kernel = Kernel.from_file("answer.c", args=["out x: int32[1]"], root=tmp_path / checkout / "ops", **options)
+        assert outcome(kernel) == (value, compiled)
+
+
+def test_warm_hit_starts_no_process_whatever_was_touched(cache, tmp_path, monkeypatch):
+    (tmp_path / "n.h").write_text("#include <math.h>")
+    kernel = source_kernel(tmp_path, answer_source(1, '#include "n.h"'))
+    build_kernel(kernel, cache)
+    for name in ("n.h", "answer.c"):
+        (tmp_path / name).touch()
+    monkeypatch.setenv("UNRELATED", "1")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert not build_kernel(kernel, cache).compiled
+
+
+def test_wrapper_that_finds_another_compiler_rebuilds(cache, tmp_path, monkeypatch, need):
+    kernel = source_kernel(tmp_path, answer_source(1), compiler=script(tmp_path / "wrapper", 'exec inner "$@"'))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    compiled = []
+    for real in ("gcc", "clang", "gcc"):
+        (tmp_path / "inner").unlink(missing_ok=True)
+        (tmp_path / "inner").symlink_to(need(real))
+        compiled.append(build_kernel(kernel, cache).compiled)
+    assert compiled == [True, True, False]
+
+
+def test_another_assembler_on_path_rebuilds(outcome, tmp_path, monkeypatch, need):
+    kernel = source_kernel(tmp_path, answer_source(1), compiler=need("gcc"))
+    assert outcome(kernel) == (1, True)
+    script(tmp_path / "as", f'exec {need("as")} "$@"')
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert outcome(kernel) == (1, True)
+
+
+def test_native_build_is_for_this_processor_only(cache, tmp_path, monkeypatch):
+    native = source_kernel(tmp_path, answer_source(1), flags=["-march=native"])
+    portable = source_kernel(tmp_path, answer_source(1))
+    pack, _ = (build_kernel(kernel, cache).pack for kernel in (native, portable))
+    needed = pack.json_info.needs.cpu_features
+    assert needed and KernelManager("cpu", cache).load(pack)()[0] == 1
+    older = dict.fromkeys(("flags", "Features"), " ".join(host_cpu._features() - {needed[0]}))
+    monkeypatch.setattr(host_cpu, "_cpuinfo", lambda real=host_cpu._cpuinfo(): real | older)  # noqa: B008
+    with pytest.raises(LoadError, match=f"the binary needs {needed[0]}, which this processor lacks"):
+        KernelManager("cpu", cache).load(pack)
+    assert [build_kernel(kernel, cache).compiled for kernel in (native, portable)] == [True, False]
+
+
+def test_warnings_are_shown_again_on_a_hit(manager, tmp_path, warnings):
+    kernel = source_kernel(tmp_path, answer_source(1, "static int unused;"), flags=["-Wall"])
+    manager.load(kernel), manager.load(kernel)
+    first, again = warnings()
+    assert first == again and first.startswith("answer.c:1:")
+
+
+def test_compiler_leaves_nothing_in_the_project(outcome, tmp_path):
+    assert outcome(source_kernel(tmp_path / "ops", answer_source(1), flags=["-save-temps=cwd"])) == (1, True)
+    assert files_in(tmp_path / "ops") == ["answer.c"]
+
+
+def test_precompiled_header_is_never_trusted(cache, tmp_path, need):
+    (tmp_path / "n.h").write_text("#define N 1")
+    subprocess.run([need("gcc"), "-O2", "-fPIC", "n.h"], cwd=tmp_path, check=True)
+    kernel = source_kernel(tmp_path, answer_source("N", '#include "n.h"'), compiler="gcc")
+    assert build_kernel(kernel, cache).uncached == "n.h has a precompiled header"
+
+
+def test_processes_compile_a_source_once(root, tmp_path):
+    kernel = source_kernel(tmp_path, answer_source(1))
+    assert sum(together(6, lambda _: build_kernel(kernel, KernelCache(root, strict=True)).compiled)) == 1
+
+
+@pytest.mark.parametrize("harm", [lambda data: data[:50], lambda data: data.replace(b'"files":{"a', b'"files":{"b')])
+def test_damaged_record_is_a_miss(outcome, tmp_path, root, harm):
+    kernel = source_kernel(tmp_path, answer_source(1))
+    outcome(kernel)
+    (record,) = root.glob("*.deps")
+    record.write_bytes(harm(record.read_bytes()))
+    assert [outcome(kernel), outcome(kernel)] == [(1, True), (1, False)]
+
+
+def test_record_serves_from_a_layer_and_holds_no_path_of_the_project(root, tmp_path):
+    kernel = source_kernel(tmp_path, answer_source(1, "#include <math.h>"))
+    build_kernel(kernel, KernelCache(tmp_path / "layer"))
+    assert not build_kernel(kernel, KernelCache(root, layers=[tmp_path / "layer"], no_compile=True)).compiled
+    assert all(bytes(tmp_path) not in path.read_bytes() for path in (tmp_path / "layer").glob("answer_*"))
+
+
+def test_records_go_with_their_entries(root, tmp_path):
+    cache = KernelCache(root, max_entries=2)
+    for number in range(5):
+        build_kernel(source_kernel(tmp_path, answer_source(number)), cache)
+    assert len(list(root.glob("*.deps"))) == cache.stats()["entries"] == 1
+    assert cache.stats()["bytes"] == sum(path.stat().st_size for path in root.glob("answer_*"))
+    assert [verdict.status for verdict in KernelMeta(root).scan()] == ["ok"]
+    cache.clear()
+    assert not list(root.glob("answer_*"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from processes import FORK, Child, at_each_file_call, kill_self, tag_of, tagged_pack, together
-from support import answer_source, compile_c, edit_json, files_in, make_pack, never_build, source_kernel
+from support import answer_source, compile_c, edit_json, files_in, make_pack, never_build, script, source_kernel
 
 from kernel_cache import DamagedError, KernelCache, KernelKey, KernelManager, KernelMeta, LoadError
 from kernel_cache.store import placement, sweep
@@ -133,30 +133,33 @@ def test_readers_see_no_damage_while_an_entry_is_replaced_and_removed(root):
 
 
 @pytest.fixture
-def needs_helper(tmp_path, monkeypatch):
+def needs_helper(tmp_path):
     """A kernel that is cached, and whose library needs a helper that has since moved."""
-    for folder in ("old", "new"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "old/libhelper.so").write_bytes(compile_c("int helper(void) { return 3; }"))
-    # The key cannot see into the wrapper's choice, just as it cannot see a system library's removal.
-    wrapper = tmp_path / "mycc"
-    library = f"$(ls {tmp_path}/*/libhelper.so)"
-    wrapper.write_text(f'#!/bin/sh\ncase "$*" in *-shared*) echo >> log; exec cc "$@" {library};; esac\nexec cc "$@"\n')
-    wrapper.chmod(0o755)
-    return source_kernel(tmp_path, answer_source("helper()", "int helper(void);"), compiler=wrapper)
+    for folder in ("linked", "run/old"):
+        (tmp_path / folder).mkdir(parents=True)
+    # A name of its own, since a helper that one test has loaded stays loaded.
+    name = f"libhelper.so.{tmp_path.name}"
+    library = compile_c("int helper(void) { return 3; }", f"-Wl,-soname,{name}")
+    for path in ("linked/libhelper.so", f"run/old/{name}"):
+        (tmp_path / path).write_bytes(library)
+    # No key can see where this wrapper looks for the helper's place at run time.
+    rpath = f"-Wl,-rpath,$(dirname {tmp_path}/run/*/{name})"
+    body = f'case "$*" in *-shared*) echo >> {tmp_path}/log; exec cc "$@" {rpath};; esac\nexec cc "$@"'
+    options = {"compiler": script(tmp_path / "mycc", body), "flags": ["-Llinked", "-lhelper"]}
+    return source_kernel(tmp_path, answer_source("helper()", "int helper(void);"), **options)
 
 
 @pytest.mark.parametrize("in_layer", [False, True])
 def test_entry_that_the_loader_rejects_is_rebuilt_once(needs_helper, tmp_path, root, warnings, in_layer):
     first = tmp_path / "layer" if in_layer else root
     assert Child(lambda: int(KernelManager("cpu", KernelCache(first)).load(needs_helper)()[0])).result() == 3
-    (tmp_path / "old/libhelper.so").rename(tmp_path / "new/libhelper.so")
+    (tmp_path / "run/old").rename(tmp_path / "run/new")
     for _ in range(2):
         cache = KernelCache(root, layers=[first] * in_layer)
         assert KernelManager("cpu", cache).load(needs_helper)()[0] == 3
     assert (tmp_path / "log").read_text() == "\n" * 2
     (warning,) = warnings()
-    assert "old/libhelper.so" in warning
+    assert "cannot open shared object file" in warning
 
 
 def test_kernel_that_never_loads_is_not_rebuilt_in_a_loop(manager, cache, tmp_path):

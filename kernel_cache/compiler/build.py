@@ -1,120 +1,135 @@
-"""Getting a kernel's library from the cache, or from the compiler."""
+"""Getting a job's result from the cache without starting a process, or else from its compiler.
 
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
+What a compiler reads is known only afterwards, so there are two keys:
+  1. the base key, of the source, flags, compiler and target, names a dependency record;
+  2. each result in the record lists files; one whose files are unchanged gives the entry's key.
+"""
 
-from kernel_cache.compiler.cc import Compiler, UnkeyableError, host_target
-from kernel_cache.errors import CompileError, explain_os_error, printable
-from kernel_cache.pack import elf
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernel_cache.compiler.dependencies import InputChangedError, UnkeyableError
+from kernel_cache.compiler.hashes import FileHashes
+from kernel_cache.compiler.host import Host, host_target
+from kernel_cache.compiler.scratch import open_scratch
+from kernel_cache.compiler.toolchains import toolchain_for
+from kernel_cache.compiler.toolchains.base import RECIPE, Job
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.runtime.cpu import describe_missing_function
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
 from kernel_cache.store.key import KernelKey
-from kernel_cache.store.report import logger
+from kernel_cache.store.recorded_builds import RecordedBuilds
+from kernel_cache.store.records import Group
 
-# Raise it when kcache's own flags change in a way that the key's fields do not show.
-_RECIPE = 1
+WARNINGS_LABEL = "warnings.txt"
+_MAX_WARNING_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
 class Build:
-    """A pack, the key that it is cached under if any, and whether a compiler had to run for it."""
+    """A pack, and how it was got. `uncached` says why it is built every time, if it is."""
 
     pack: KernelPack
-    key: KernelKey | None
     compiled: bool
+    groups: dict[str, Group] = field(default_factory=dict)
+    uncached: str | None = None
+
+    @property
+    def warnings(self) -> str:
+        return self.pack.files.get(WARNINGS_LABEL, b"").decode(errors="replace")
 
 
-class _InputsChangedError(Exception):
-    def __init__(self, pack: KernelPack) -> None:
-        self.pack = pack
+class Builder:
+    """One batch of builds. It looks at each file once, so a later batch needs a new Builder."""
+
+    def __init__(self, cache: KernelCache) -> None:
+        self.cache = cache
+        self.recorded = RecordedBuilds(cache)
+        self.host = Host(FileHashes(cache._directory if cache._writable else None))
+
+    def __enter__(self) -> "Builder":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.host.hashes.save()
+
+    def find(self, job: Job, base: KernelKey, *, counted: bool = True) -> Build | None:
+        for digest, groups in self.recorded.results(base):
+            is_current = all(job.dependencies.holds(*item) for item in groups.items())
+            if is_current and (pack := self.recorded.entry(base, digest, counted=counted)):
+                return Build(pack, False, groups)
+        return None
+
+    def compile_once(self, job: Job, base: KernelKey, *, force: bool = False) -> Build:
+        """Compile, unless whoever held the lock has done so. With `force`, replace what is cached."""
+
+        def has_arrived() -> bool:
+            return not force and self.find(job, base, counted=False) is not None
+
+        with self.recorded.turn(base, has_arrived):
+            if not force and (build := self.find(job, base)):
+                return build
+            build = self._compile(job, base, force, may_retry=True)
+        self.recorded.settle(build.pack)
+        return build
+
+    def _compile(self, job: Job, base: KernelKey, force: bool, may_retry: bool) -> Build:
+        with open_scratch(job.name, job.root) as scratch:
+            version = job.version(scratch)
+            started_ns, started = self.host.hashes.start_of_compile(), time.monotonic()
+            output = job.compile(scratch)
+            seconds = time.monotonic() - started
+            pack = _with_warnings(output.pack, scratch.tidy(output.warnings))
+        try:
+            groups = job.dependencies.collect(output.reads, started_ns)
+            if KernelKey(job.name, job.fields()) != base:
+                raise InputChangedError("its source changed while it was compiled")
+        except UnkeyableError as reason:
+            if isinstance(reason, InputChangedError) and may_retry:
+                # Everything is hashed beforehand now, so only a file that keeps changing fails again.
+                self.host.hashes.begin_again()
+                return self._compile(job, KernelKey(job.name, job.fields()), force, may_retry=False)
+            self.recorded.count_uncacheable(seconds)
+            return Build(pack, True, uncached=str(reason))
+        key = KernelKey(job.name, {**base.fields, "version": version, **_dependency_fields(groups)})
+        return Build(self.recorded.store(base, groups, key, pack, seconds, force), True, groups)
 
 
-def build_kernel(kernel: Kernel, cache: KernelCache, *, force: bool = False) -> Build:
-    """With `force`, compile even if the kernel is cached, and replace the entry."""
-    try:
-        return _build_kernel(kernel, cache, force)
-    except OSError as error:
-        raise CompileError(printable(f"{kernel.name}: {explain_os_error(error, kernel.source)}")) from error
+def build_kernel(kernel: Kernel, cache: KernelCache) -> Build:
+    with Builder(cache) as builder:
+        job = toolchain_for(kernel, builder.host)
+        base = KernelKey(job.name, job.fields())
+        return builder.find(job, base) or builder.compile_once(job, base)
 
 
 def link_object(pack: KernelPack, cache: KernelCache) -> Build:
     """The library made of an object file. The linker is not in the key: any gives the object's own code."""
-    key = KernelKey("linked", {"recipe": _RECIPE, "object": pack.sha256, "target": host_target()})
-
-    def link() -> KernelPack:
-        try:
-            library = Compiler("c").link(pack.name, pack.binary)
-        except OSError as error:
-            raise CompileError(printable(f"{pack.name}: {explain_os_error(error, 'linking')}")) from error
-        return KernelPack.create("linked", library, ".so", {"kernelName": pack.json_info.kernel_name})
-
-    return _through_cache(cache, key, link)
-
-
-def _build_kernel(kernel: Kernel, cache: KernelCache, force: bool) -> Build:
-    source = os.path.join(kernel.root, kernel.source)
-    if not os.path.isfile(source):
-        cause = "is not a regular file" if os.path.exists(source) else "does not exist"
-        raise CompileError(printable(f"{kernel.name}: its source {source} {cause}"))
-    compiler = Compiler(kernel.language, kernel.compiler)
-    try:
-        key = _key(kernel, compiler)
-    except UnkeyableError as reason:
-        cache._require_compiling(kernel.name)
-        _warn(f"{kernel.name}: is compiled every time, because {reason}")
-        return Build(_compile(kernel, compiler), None, True)
-
-    def compile_checked() -> KernelPack:
-        pack = _compile(kernel, compiler)
-        try:
-            if _key(kernel, compiler) == key:
-                return pack
-        except (UnkeyableError, CompileError):
-            pass
-        raise _InputsChangedError(pack)
-
-    try:
-        if force:
-            cache._require_compiling(kernel.name)
-            return Build(cache.insert(key, compile_checked(), replace=True), key, True)
-        return _through_cache(cache, key, compile_checked)
-    except _InputsChangedError as changed:
-        _warn(f"{kernel.name}: its inputs changed while it was compiled, so it is not cached")
-        return Build(changed.pack, None, True)
-
-
-def _through_cache(cache: KernelCache, key: KernelKey, build: Callable[[], KernelPack]) -> Build:
     compiled = False
 
-    def build_and_note() -> KernelPack:
+    def link() -> KernelPack:
+        from kernel_cache.compiler.toolchains.cc import LIBRARY_FLAGS, find_compiler
+
         nonlocal compiled
         compiled = True
-        return build()
+        command = find_compiler(Host(FileHashes(None)), "c", None).command
+        with open_scratch(pack.name, None) as scratch:
+            scratch.write("kernel.o", pack.binary)
+            # An object with no note about its stack would make it executable, which newer loaders refuse.
+            scratch.run([*command, *LIBRARY_FLAGS, "-Wl,-z,noexecstack", "kernel.o", "-lm", "-o", "out"])
+            return KernelPack.create("linked", scratch.read("out"), ".so", {"kernelName": pack.json_info.kernel_name})
 
-    pack = cache.get_or_build(key, build_and_note)
-    return Build(pack, key, compiled)
-
-
-def _key(kernel: Kernel, compiler: Compiler) -> KernelKey:
-    fields = {"recipe": _RECIPE, "entry": kernel.entry, "args": kernel.args, "defines": dict(kernel.defines)}
-    return KernelKey(kernel.name, fields | compiler.describe(kernel))
-
-
-def _compile(kernel: Kernel, compiler: Compiler) -> KernelPack:
-    library, warnings = compiler.compile(kernel)
-    if warnings:
-        logger().warning("%s", printable(warnings, keep="\n\t"))
-    try:
-        functions = elf.read_contents(library).functions
-    except ValueError as error:
-        raise CompileError(printable(f"{kernel.name}: the compiler wrote a library, but {error}")) from None
-    if functions is not None and kernel.entry not in functions:
-        raise CompileError(printable(f"{kernel.name}: {describe_missing_function(kernel.entry, functions)}"))
-    return KernelPack.create(kernel.name, library, ".so", {"kernelName": kernel.entry}, args=kernel.args)
+    key = KernelKey("linked", {"recipe": RECIPE, "object": pack.sha256, "target": host_target()})
+    return Build(cache.get_or_build(key, link), compiled)
 
 
-def _warn(message: str) -> None:
-    logger().warning("kcache: %s", printable(message))
+def _dependency_fields(groups: dict[str, Group]) -> dict[str, Any]:
+    """The project's files by name, which `explain` can compare, and the system's many as one hash."""
+    project, *others = groups.values()
+    system = others[0] if others else project  # two empty groups have one id
+    return {"files": project["files"], "system_files": KernelKey("system", system | {"absent": None}).digest}
+
+
+def _with_warnings(pack: KernelPack, warnings: str) -> KernelPack:
+    text = warnings.encode(errors="replace")[:_MAX_WARNING_BYTES]
+    return pack._with_files({**pack.files, WARNINGS_LABEL: text}) if text else pack

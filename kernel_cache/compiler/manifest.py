@@ -7,15 +7,22 @@ from typing import Any
 from kernel_cache.errors import ArgumentError, DamagedError, brief, explain_os_error, suggestion
 from kernel_cache.pack.files import read_toml
 from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.variants import expand_variants
 
 DEFAULT_MANIFEST = "kernels.toml"
-_KERNEL_KEYS = ("name", "source", "entry", "args", "flags", "defines", "include_dirs", "compiler")
+_KERNEL_KEYS = (
+    *("name", "source", "entry", "args", "flags", "defines", "include_dirs", "compiler", "variants"),
+    *("arch", "output", "global_size", "local_size", "command", "inputs", "outputs", "env"),
+)
+
+
+def manifest_path(path: str) -> str:
+    return os.path.normpath(os.path.join(path, DEFAULT_MANIFEST)) if os.path.isdir(path) else path
 
 
 def read_manifest(path: str) -> list[Kernel]:
     """The kernels of the manifest at `path`, or of `kernels.toml` in the directory there."""
-    if os.path.isdir(path):
-        path = os.path.join(path, DEFAULT_MANIFEST)
+    path = manifest_path(path)
     try:
         manifest = read_toml(path)
     except OSError as error:
@@ -23,27 +30,30 @@ def read_manifest(path: str) -> list[Kernel]:
     except DamagedError as error:
         raise ArgumentError(str(error)) from None
     try:
-        return _kernels(manifest, os.path.dirname(os.path.abspath(path)))
+        return _kernels(manifest, os.path.realpath(os.path.dirname(path)))
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
 
 
 def _kernels(manifest: Mapping[str, Any], root: str) -> list[Kernel]:
-    _check_keys(manifest, ("defaults", "kernel"))
+    check_keys(manifest, ("defaults", "kernel"))
     defaults, tables = manifest.get("defaults", {}), manifest.get("kernel", [])
     if not isinstance(tables, list) or not tables:
         raise ArgumentError("lists no kernel; start each one with [[kernel]], in double brackets")
     try:
-        _check_keys(defaults, _KERNEL_KEYS)
+        check_keys(defaults, _KERNEL_KEYS)
     except ArgumentError as error:
         raise ArgumentError(f"[defaults]: {error}") from None
     kernels: dict[str, Kernel] = {}
     for number, table in enumerate(tables, 1):
         try:
-            _check_keys(table, _KERNEL_KEYS)
-            kernel = _kernel({**defaults, **table}, root)
-            if kernels.setdefault(kernel.name, kernel) is not kernel:
-                raise ArgumentError(f"an earlier kernel is named {kernel.name!r} too")
+            check_keys(table, _KERNEL_KEYS)
+            if "source" not in table and "source" not in defaults:
+                raise ArgumentError("has no source")
+            for variant in expand_variants({**defaults, **table}):
+                kernel = _kernel(variant, root)
+                if kernels.setdefault(kernel.name, kernel) is not kernel:
+                    raise ArgumentError(f"an earlier kernel is named {kernel.name!r} too")
         except ArgumentError as error:
             name = table.get("name") if isinstance(table, dict) else None
             raise ArgumentError(f"kernel {brief(name) if name else number}: {error}") from None
@@ -51,10 +61,9 @@ def _kernels(manifest: Mapping[str, Any], root: str) -> list[Kernel]:
 
 
 def _kernel(table: dict[str, Any], root: str) -> Kernel:
-    if "source" not in table:
-        raise ArgumentError("has no source")
-    if isinstance(table.get("include_dirs"), list):
-        table["include_dirs"] = [_with_slashes(folder, root) for folder in table["include_dirs"]]
+    for key in ("include_dirs", "inputs"):
+        if isinstance(table.get(key), list):
+            table[key] = [_with_slashes(path, root) for path in table[key]]
     return Kernel.from_file(_with_slashes(table.pop("source"), root), root=root, **table)
 
 
@@ -65,7 +74,7 @@ def _with_slashes(path: Any, root: str) -> Any:
     return path
 
 
-def _check_keys(table: object, known: tuple[str, ...]) -> None:
+def check_keys(table: object, known: tuple[str, ...]) -> None:
     if not isinstance(table, dict):
         raise ArgumentError(f"expected a table, not {brief(table)}")
     for key in table:

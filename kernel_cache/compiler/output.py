@@ -1,40 +1,94 @@
-"""Writing built kernels under their plain names, for machines that have no compiler."""
+"""What a batch leaves for a build system: kernels under their plain names, and a depfile."""
 
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from kernel_cache.errors import KernelCacheError, explain_os_error
+from kernel_cache.compiler.batch import Outcome
+from kernel_cache.compiler.build import WARNINGS_LABEL
+from kernel_cache.compiler.depfile import format_depfile
+from kernel_cache.errors import DamagedError, KernelCacheError, describe
+from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.directory import Directory
-from kernel_cache.store.locks import EntryLock, try_lock
-from kernel_cache.store.placement import Request, place
-
-_LOCK_WAIT_SECONDS = 5.0
+from kernel_cache.pack.reader import read_pack
+from kernel_cache.pack.request import REQUEST_LABEL
+from kernel_cache.store.directory import Directory, delete_files
 
 
-class OutputFolder:
-    """A plain `kernel_meta` directory: it has no limit, no cache tag, and afterwards no `.kcache`."""
+def deliverables(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, KernelPack]]:
+    """What was built to be used: the linked library stands for the objects in it."""
+    for outcome in outcomes:
+        if outcome.build is not None and not outcome.is_linked:
+            yield outcome, outcome.build.pack
 
-    def __init__(self, path: str) -> None:
-        self._directory = Directory(os.path.abspath(path), tagged=False)
 
-    def write(self, name: str, pack: KernelPack) -> None:
-        """Leave an unchanged entry untouched, so that a build system does not take it for new."""
-        # Without its build time and its place in the cache, the same library gives the same files.
-        portable = pack._sealed(name, None, build_ms=None, key=None)
-        present = None
-        with suppress(KernelCacheError):
-            present = KernelPack.load(self._directory.base(name) + ".json")
-        if present == portable:
-            return
-        if present is not None and not present._member():
-            raise KernelCacheError(f"{present.path}: is a kernel that kcache did not write, so it is not replaced")
+def write_outputs(outcomes: Sequence[Outcome], folder: str) -> None:
+    """Write a plain `kernel_meta` directory, with no limit and no cache tag. A failure goes in its outcome."""
+    directory = Directory(os.path.abspath(folder), tagged=False)
+    for outcome, pack in deliverables(outcomes):
         try:
-            with EntryLock.of(self._directory, name) as lock:
-                try_lock(lock, _LOCK_WAIT_SECONDS)
-                place(self._directory, Request(name, None, portable, replace=True))
-        except OSError as error:
-            raise KernelCacheError(explain_os_error(error, self._directory.root)) from error
+            _write_entry(directory, outcome.name, pack)
+        except (OSError, KernelCacheError) as error:
+            outcome.error = describe(error, directory.root)
+    directory.tidy()
 
-    def close(self) -> None:
-        self._directory.tidy()
+
+def _write_entry(directory: Directory, name: str, pack: KernelPack) -> None:
+    info = pack.files.get(REQUEST_LABEL)
+    if pack.files:
+        pack = pack._with_files({k: v for k, v in pack.files.items() if k not in (WARNINGS_LABEL, REQUEST_LABEL)})
+    # Without its build time and its place in the cache, the same binary gives the same files.
+    portable = pack._sealed(name, None, origin="built", build_ms=None, key=None)
+    base = directory.base(name)
+    for is_in_the_way in (False, True, True):  # another build may be writing the same folder
+        with suppress(FileNotFoundError):
+            try:
+                present = read_pack(base + ".json")
+                if present._raw == portable._raw:
+                    return  # untouched, so that a build system does not take it for new
+                if not present._member():
+                    raise KernelCacheError(f"{base}.json: is a kernel that kcache did not write, so it is not replaced")
+            except DamagedError:
+                pass
+            is_in_the_way = True
+            delete_files(base, [base + ".info"])
+        if directory.publish(name, portable, info, replace=is_in_the_way) is not None:
+            return
+    raise KernelCacheError(f"{base}.json: another build keeps replacing it")
+
+
+def write_depfile(path: str, targets: Sequence[str], manifest: str, outcomes: Sequence[Outcome]) -> None:
+    """List all that the batch read. A folder stands for the headers that must not appear in it."""
+    written = {os.path.dirname(os.path.abspath(each)) for each in (path, *targets)}
+    prerequisites = {os.path.abspath(manifest)}
+    seen = set()
+    for outcome in outcomes:
+        job, build = outcome.job, outcome.build
+        if job is None or build is None or build.uncached:
+            prerequisites.add(os.path.abspath(path) + ".always")  # never there, so the build always runs
+            continue
+        prerequisites.add(job.program.command[0])
+        for group_id, group in build.groups.items():
+            if group_id not in seen:
+                seen.add(group_id)
+                prerequisites.update(map(job.dependencies.path_of, group["files"]))
+                folders = (
+                    os.path.realpath(job.dependencies.path_of(folder + "/" * bool(folder)))
+                    for folder in group["absent"]
+                )
+                prerequisites.update(folder for folder in folders if folder not in written)
+    write_if_changed({path: os.fsencode(format_depfile(targets, sorted(prerequisites)))})
+
+
+def write_if_changed(files: Mapping[str, bytes]) -> None:
+    """Replace each file in one step, unless it already has these bytes."""
+    for path, data in files.items():
+        with suppress(FileNotFoundError, DamagedError):
+            if read_file(path, MAX_BINARY_BYTES) == data:
+                continue
+        folder, name = os.path.split(os.path.abspath(path))
+        directory = Directory(folder, tagged=False)
+        try:
+            directory.write_file(name, data)
+        finally:
+            directory.tidy()

@@ -12,11 +12,11 @@ from kernel_cache.errors import DamagedError, NotAKernelError, brief
 from kernel_cache.pack.diagnose import describe_mismatch
 from kernel_cache.pack.enums import Dialect
 from kernel_cache.pack.files import MAX_BINARY_BYTES, MAX_JSON_BYTES, read_file, read_start
-from kernel_cache.pack.json_info import KernelJsonInfo
+from kernel_cache.pack.json_info import KernelJsonInfo, Needs
 from kernel_cache.pack.jsonio import parse_json
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_file_name
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.request import akg_args, read_info
+from kernel_cache.pack.request import akg_args, akg_cpu_features, read_info
 from kernel_cache.pack.seal import MEMBER, check_seal
 
 _KERNEL_KEYS = frozenset(
@@ -146,7 +146,9 @@ def _read(path: str) -> KernelPack:
     binary, suffix = found
     files = verified_files(document, path, f"{base}{FILES_SUFFIX}/", _read_binary)
     if info.dialect is Dialect.AKG_CPU and MEMBER not in document:
-        info = replace(info, bin_file_suffix=suffix, args=akg_args(read_info(base + ".json"), info.kernel_name))
+        request = read_info(base + ".json")
+        needs = Needs(cpu_features=akg_cpu_features(request))
+        info = replace(info, bin_file_suffix=suffix, args=akg_args(request, info.kernel_name), needs=needs)
     return KernelPack(_stem(path), path, raw, document, binary, expected_sha256(info, suffix), suffix, files, info)
 
 

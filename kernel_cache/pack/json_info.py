@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_cache.errors import ArgumentError, DamagedError, brief
 from kernel_cache.pack.enums import Dialect, KernelType, Processor
 from kernel_cache.pack.names import is_suffix
 from kernel_cache.pack.seal import MEMBER, covered
-from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.signature import parse_signature
 
 _DEFAULT_SUFFIXES = {Dialect.AKG_CPU: ".so", Dialect.AKG_CUDA: ".ptx"}
 _DIALECT_KINDS = {
@@ -32,12 +32,21 @@ _SUFFIX_PROCESSORS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class EntryPoint:
-    """One function of a binary."""
+class EntryPoint(NamedTuple):
+    """One function of a binary. Only in a linked library does each have `args` of its own."""
 
     name: str
     tiling_key: int | None = None
+    args: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What must be there for a binary to run, as far as it is known."""
+
+    machine: str | None = None
+    cpu_features: tuple[str, ...] = ()
+    gpu_archs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +81,9 @@ class KernelJsonInfo:
     overflow_size: int
     intercore_sync: bool
     args: tuple[str, ...] | None
+    global_size: tuple[int | str, ...]
+    local_size: tuple[int | str, ...]
+    needs: Needs
 
     @classmethod
     def parse(cls, metadata: Mapping[str, Any], path: str = "metadata") -> "KernelJsonInfo":
@@ -98,6 +110,7 @@ def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
     entries = _entries(document, kernel_name)
     magic = _text(document, "magic")
     processor, kernel_type = _kinds(dialect, magic, member.get("processor"), suffix)
+    needs = _typed(member, "needs", dict) or {}
     is_grid = dialect is Dialect.AKG_CUDA
     overflow = _typed(document, "globalworkspace_spec_workspace", dict) or {}
     return KernelJsonInfo(
@@ -120,7 +133,10 @@ def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
         op_para_size=_integer(document.get("opParaSize"), "opParaSize", default=0),
         overflow_size=_integer(overflow.get("size"), "globalworkspace_spec_workspace.size", default=0),
         intercore_sync=bool(_flag(document.get("intercoreSync"), "intercoreSync")),
-        args=tuple(Signature(member["args"]).texts) if "args" in member else None,
+        args=_args(member),
+        global_size=_items(member, "global_size", (int, str)),
+        local_size=_items(member, "local_size", (int, str)),
+        needs=Needs(_text(needs, "machine"), _items(needs, "cpu_features", str), _items(needs, "gpu_archs", str)),
     )
 
 
@@ -158,21 +174,38 @@ def _kinds(dialect: Dialect, magic: str | None, recorded: object, suffix: str) -
 
 
 def _entries(document: Mapping[str, Any], kernel_name: str | None) -> tuple[EntryPoint, ...]:
+    own_args: dict[str, tuple[str, ...] | None] = {}
+    for signature in _items(document.get(MEMBER, {}), "signatures", dict):
+        own_args |= dict.fromkeys(_items(signature, "entries", str), _args(signature))
+    prefix = f"{kernel_name}_"
     entries = []
     for item in _typed(document, "kernelList", list) or ():
-        name = _text(item, "kernelName") if isinstance(item, dict) else None
-        if name is None:
+        name = item.get("kernelName") if isinstance(item, dict) else None
+        if not name or not isinstance(name, str):
             raise _BadValueError(f"kernelList holds {brief(item)}, which has no kernelName")
         key = item.get("tilingKey")
-        if key is None and name.startswith(f"{kernel_name}_"):
-            tail = name.removeprefix(f"{kernel_name}_")
+        if key is None and name.startswith(prefix) and name not in own_args:
+            tail = name.removeprefix(prefix)
             key = tail if re.fullmatch(r"[0-9]{1,20}", tail) else None
-        entries.append(EntryPoint(name, None if key is None else _integer(key, "tilingKey", default=0)))
+        tiling_key = None if key is None else _integer(key, "tilingKey", default=0)
+        entries.append(EntryPoint(name, tiling_key, own_args.get(name)))
     if entries:
         return tuple(entries)
     if kernel_name is None:
         raise _BadValueError("has no kernelName")
     return (EntryPoint(kernel_name),)
+
+
+def _args(owner: Mapping[str, Any]) -> tuple[str, ...] | None:
+    return tuple(parse_signature(owner["args"]).texts) if "args" in owner else None
+
+
+def _items(document: Mapping[str, Any], key: str, kind: type | tuple[type, ...]) -> tuple[Any, ...]:
+    items = tuple(_typed(document, key, list) or ())
+    for item in items:
+        if not isinstance(item, kind):
+            raise _BadValueError(f"{key} cannot hold {brief(item)}")
+    return items
 
 
 def _workspaces(document: Mapping[str, Any]) -> tuple[int, ...]:

@@ -117,11 +117,7 @@ class KernelPack:
             "size": len(binary),
             "processor": _processor_of(binary) if processor is None else Processor.parse(processor),
             "args": None if args is None else Signature(args).texts,
-            "files": {
-                label: {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data)}
-                for label, data in sorted(further.items())
-            }
-            or None,
+            "files": _listed(further),
         }
         try:
             raw, _ = seal(document, fields)
@@ -210,12 +206,19 @@ class KernelPack:
     def _content(self) -> bytes:
         ignored = (MEMBER, "binFileName", "sha256")
         metadata = {key: value for key, value in covered(self._document).items() if key not in ignored}
-        content = [_as_meant(metadata), self._suffix, self.json_info.args, self._member().get("files")]
+        info, member = self.json_info, self._member()
+        launch = [info.args, info.global_size, info.local_size, info.needs.cpu_features, info.needs.gpu_archs]
+        content = [_as_meant(metadata), self._suffix, launch, member.get("signatures"), member.get("files")]
         return encode(content, whole_floats_as_integers=True)
 
     def _member(self) -> Mapping[str, Any]:
         member: Mapping[str, Any] = self._document.get(MEMBER, {})
         return member
+
+    def _with_files(self, files: Mapping[str, bytes]) -> "KernelPack":
+        pack = self._sealed(self._name, None, files=_listed(files))
+        pack._files = MappingProxyType(dict(files))
+        return pack
 
     def _sealed(self, name: str, path: str | None, /, *, rename: bool = True, **fields: Any) -> "KernelPack":
         """This kernel as kcache writes it, under the stem `name`, with `fields` set in our member."""
@@ -223,9 +226,19 @@ class KernelPack:
         if rename and "binFileName" in document:
             document["binFileName"] = name  # CANN finds the binary by this key
         if MEMBER not in document:
-            fields |= {"suffix": self._suffix, "size": len(self._binary), "args": self.json_info.args}
+            # An AKG kernel has these from its `.info`, which is not covered and may not travel.
+            args, features = self.json_info.args, list(self.json_info.needs.cpu_features)
+            fields |= {"suffix": self._suffix, "size": len(self._binary), "args": None if args is None else list(args)}
+            fields |= {"needs": {"cpu_features": features}} if features else {}
         raw, document = seal(document, fields)
         return KernelPack(name, path, raw, document, self._binary, self._sha256, self._suffix, self._files)
+
+
+def _listed(files: Mapping[str, bytes]) -> dict[str, Any] | None:
+    described = {
+        label: {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data)} for label, data in files.items()
+    }
+    return dict(sorted(described.items())) or None
 
 
 def _as_meant(value: Any) -> Any:

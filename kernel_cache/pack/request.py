@@ -10,6 +10,10 @@ from kernel_cache.pack.files import MAX_JSON_BYTES, read_file
 from kernel_cache.pack.jsonio import parse_json
 from kernel_cache.pack.signature import Signature
 
+# The label under which a compiled pair's `.info` is cached, since the entry's own holds its key's fields.
+REQUEST_LABEL = "request.info"
+_AKG_FEATURES = {"core-avx2": ("avx2", "fma"), "skylake-avx512": ("avx512f",), "avx": ("avx",), "avx512": ("avx512f",)}
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
@@ -76,6 +80,11 @@ def akg_args(info: Mapping[str, Any], kernel_name: str) -> tuple[str, ...] | Non
         return tuple(Signature(args).texts)
     except ArgumentError:
         return None
+
+
+def akg_cpu_features(info: Mapping[str, Any]) -> tuple[str, ...]:
+    target = _mapping(info.get("target_info"))
+    return tuple(sorted({each for key in ("cpu", "feature") for each in _AKG_FEATURES.get(str(target.get(key)), ())}))
 
 
 def _graph_edges(graph: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from kernel_cache.errors import ArgumentError, brief, suggestion
@@ -67,12 +68,13 @@ class Signature:
         self.passed = tuple(
             argument for argument in self._having("in", "inout", None) if argument.name not in self.input_symbols
         )
+        self._texts = tuple(map(str, self.arguments))
         self._check()
 
     @property
     def texts(self) -> list[str]:
         """The arguments in their one canonical spelling."""
-        return [str(argument) for argument in self.arguments]
+        return list(self._texts)
 
     def _having(self, *directions: str | None) -> tuple[Argument, ...]:
         return tuple(argument for argument in self.arguments if argument.direction in directions)
@@ -92,6 +94,16 @@ class Signature:
                 f"args: nothing gives the size {unknown[0]!r}; "
                 f"use it in an input's shape, or add a scalar such as '{unknown[0]}: int64'"
             )
+
+
+def parse_signature(args: Iterable[str]) -> Signature:
+    """Like `Signature(args)`, but shared: a manifest or a linked library has many kernels and few signatures."""
+    if isinstance(args, (list, tuple)) and all(type(text) is str for text in args):
+        return _shared_signature(tuple(args))
+    return Signature(args)
+
+
+_shared_signature = lru_cache(maxsize=1024)(Signature)
 
 
 def _symbols_of(arguments: Iterable[Argument]) -> frozenset[str]:

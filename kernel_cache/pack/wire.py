@@ -22,8 +22,8 @@ _SOURCE = "serialized pack"
 
 
 def serialize(pack: KernelPack) -> bytes:
-    if pack.json_info.args is not None and not pack._member():
-        pack = pack._sealed(pack.name, None)  # the args came from a `.info`, which does not travel
+    if (pack.json_info.args is not None or pack.json_info.needs.cpu_features) and not pack._member():
+        pack = pack._sealed(pack.name, None)  # these came from a `.info`, which does not travel
     parts = [pack._raw, pack.binary, *(pack.files[label] for label in sorted(pack.files))]
     return b"".join(piece for part in parts for piece in (_LENGTH.pack(len(part)), part))
 

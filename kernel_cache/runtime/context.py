@@ -66,6 +66,7 @@ class Stub:
     name: str
     handle: int
     block_dim: int
+    args: tuple[str, ...] | None = field(repr=False)
     json_info: KernelJsonInfo = field(repr=False)
     module: Module = field(repr=False)
 

@@ -4,16 +4,18 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from kernel_cache.errors import ArgumentError, KernelCacheError, LoadError, suggestion
+from kernel_cache.errors import ArgumentError, KernelCacheError, LoadError
 from kernel_cache.pack import elf
 from kernel_cache.pack.enums import Dialect, Processor
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.symbols import describe_missing_function
 from kernel_cache.runtime.context import Address, DeviceContext, DeviceContextKey, Launcher, Stub
 from kernel_cache.runtime.dlopen import close_library, find_symbol, libc, open_library
+from kernel_cache.runtime.host_cpu import missing_features
 
 ALIGNMENT = 64  # a cache line, and the widest vector load
 
@@ -85,6 +87,8 @@ class CpuContext(DeviceContext):
             raise LoadError("the binary is not an ELF library or object file")
         if (header.is_64_bit, header.byte_order) != (host.is_64_bit, host.byte_order):
             raise LoadError("the binary's word size or byte order is not this host's")
+        if missing := missing_features(pack.json_info.needs.cpu_features):
+            raise LoadError(f"the binary needs {', '.join(missing)}, which this processor lacks")
 
     def needs_linking(self, pack: KernelPack) -> bool:
         header = elf.read_header(pack.binary)
@@ -118,22 +122,17 @@ class CpuContext(DeviceContext):
                 ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(addresses))(stub.handle)(*addresses)
 
             return launch_addresses
-        types = [
-            ctypes.c_void_p if each.direction else getattr(ctypes, f"c_{_C_NAMES.get(each.dtype, each.dtype)}")
-            for each in signature.arguments
-        ]
-        function = ctypes.CFUNCTYPE(None, *types)(stub.handle)
+        function = _prototype(signature)(stub.handle)
         return lambda values, _stream: function(*values)
 
 
-def describe_missing_function(name: str, functions: frozenset[str]) -> str:
-    message = f"the binary has no function {name!r}"
-    if any(each.startswith("_Z") and f"{len(name)}{name}" in each for each in functions):
-        return f'{message}; it has a C++ function of that name, so declare it extern "C"'
-    if near := suggestion(name, functions):
-        return message + near
-    listed = ", ".join(sorted(functions)[:5]) + (", …" if len(functions) > 5 else "")
-    return f"{message}; it exports {listed or 'none'}"
+@lru_cache(maxsize=1024)
+def _prototype(signature: Signature) -> Any:
+    types = [
+        ctypes.c_void_p if each.direction else getattr(ctypes, f"c_{_C_NAMES.get(each.dtype, each.dtype)}")
+        for each in signature.arguments
+    ]
+    return ctypes.CFUNCTYPE(None, *types)
 
 
 @cache

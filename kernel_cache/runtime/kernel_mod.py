@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kernel_cache.errors import ArgumentError, KernelCacheError, suggestion
 from kernel_cache.pack.enums import Dialect
 from kernel_cache.pack.json_info import InitialValue
-from kernel_cache.pack.signature import Argument, Signature
+from kernel_cache.pack.signature import Argument, Signature, parse_signature
 from kernel_cache.runtime.context import Address, DeviceContext, Launcher, Stub
 from kernel_cache.runtime.scalars import bind_scalars
 
@@ -30,11 +30,11 @@ class KernelMod:
         self.context = context
         self.name = stub.name
         self.json_info = info = stub.json_info
-        self.signature = None if info.args is None else Signature(info.args)
+        self.signature = None if stub.args is None else parse_signature(stub.args)
         self._initial_values = info.parameters
-        if info.dialect is Dialect.AKG_CPU and any(text.startswith("inout") for text in info.args or ()):
+        if info.dialect is Dialect.AKG_CPU and any(text.startswith("inout") for text in stub.args or ()):
             # For each input that it updates, AKG lists an output that it never writes.
-            self._initial_values = (InitialValue(),) * len(info.args or ())
+            self._initial_values = (InitialValue(),) * len(stub.args or ())
         self._loaded: tuple[Stub, Launcher] | None = (stub, context.make_launcher(stub, self.signature))
 
     @property
@@ -137,7 +137,8 @@ class KernelMod:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<KernelMod {self.name}({', '.join(self.json_info.args or ('...',))}) on {self.context.key}>"
+        args = ", ".join(self.signature.texts) if self.signature else "..."
+        return f"<KernelMod {self.name}({args}) on {self.context.key}>"
 
     def _open(self) -> tuple[Stub, Launcher]:
         loaded = self._loaded

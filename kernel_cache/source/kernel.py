@@ -1,17 +1,16 @@
 """Kernel: a source file, and how to compile and call it."""
 
 import os
-import re
-import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kernel_cache.errors import ArgumentError, brief
 from kernel_cache.pack.names import check_stem
-from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.signature import parse_signature
+from kernel_cache.source import options
+from kernel_cache.source.template import placeholders
 
-LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".C": "c++"}
-_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".C": "c++", ".cu": "cuda"}
 
 _Path = str | os.PathLike[str]
 
@@ -20,8 +19,7 @@ _Path = str | os.PathLike[str]
 class Kernel:
     """Make one with `from_file`.
 
-    The compiler runs in `root`, and `source` and `include_dirs` are relative to it where they can be, so
-    that another checkout of the same files has the same key.
+    Its paths are relative to `root` where they can be, so that another checkout has the same key.
     """
 
     name: str
@@ -34,6 +32,18 @@ class Kernel:
     defines: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[str, ...] = ()
     compiler: tuple[str, ...] | None = None
+    arch: tuple[str, ...] = ()
+    output: str | None = None
+    global_size: tuple[int | str, ...] = ()
+    local_size: tuple[int | str, ...] = ()
+    command: tuple[str, ...] | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.language in ("c", "c++")
 
     @classmethod
     def from_file(
@@ -47,82 +57,94 @@ class Kernel:
         defines: Mapping[str, str | int | float | bool] | None = None,
         include_dirs: Iterable[_Path] = (),
         compiler: _Path | None = None,
+        arch: str | Iterable[str] = (),
+        output: str | None = None,
+        global_size: Iterable[int | str] = (),
+        local_size: Iterable[int | str] = (),
+        command: Iterable[str] | None = None,
+        inputs: Iterable[_Path] = (),
+        outputs: Iterable[str] = (),
+        env: Iterable[str] = (),
         root: _Path | None = None,
     ) -> "Kernel":
-        """A C or C++ kernel. `name` defaults to the file's stem, and `entry`, its function, to the name.
+        """The arguments are a manifest's keys. `name` defaults to the file's stem, and `entry` to the name.
 
         With `root`, all relative paths start there. Without it they start in the working directory, except
-        inside `flags`, where they start beside the source.
+        inside `flags` and `command`, where they start beside the source.
         """
-        source = _text(path, "source")
+        source = options.text(path, "source")
         stem, suffix = os.path.splitext(os.path.basename(source))
-        language = LANGUAGES.get(suffix)
+        language = LANGUAGES.get(suffix) if command is None else "other"
         if language is None:
-            raise ArgumentError(f"{source}: cannot tell its language; the suffix must be one of {' '.join(LANGUAGES)}")
+            known = " ".join(LANGUAGES)
+            raise ArgumentError(f"{source}: cannot tell its language; use one of {known}, or give it a 'command'")
         name = check_stem(stem if name is None else name)
-        entry = name if entry is None else entry
-        if not isinstance(entry, str) or not re.fullmatch(_IDENTIFIER, entry):
+        entry = name if entry is None else options.text(entry, "entry")
+        if command is None and not options.IDENTIFIER.fullmatch(entry):
             raise ArgumentError(f"entry: {brief(entry)} is not the name of a C function; set 'entry' to the function's")
-        start = os.path.abspath(root or ".")
-        folder = os.path.join(start, os.path.dirname(source))
-        root = os.path.realpath(folder if root is None else start)
-        source_folder = _relative(os.path.dirname(source), start, root)
-        return cls(
+        paths = _Paths(source, root)
+        signature = None if args is None else parse_signature(args)
+        words = None if compiler is None else options.split_command(options.text(compiler, "compiler"), paths.start)
+        archs = options.texts([arch] if isinstance(arch, str) else arch, "arch")
+        if language == "cuda":
+            archs, output = options.cuda_target(archs, output, is_nvrtc=words == ("nvrtc",))
+        elif words == ("nvrtc",):
+            raise ArgumentError("compiler: NVRTC compiles .cu files only")
+        kernel = cls(
             name=name,
             language=language,
             entry=entry,
-            root=root,
-            source=os.path.normpath(os.path.join(source_folder, os.path.basename(source))),
-            args=None if args is None else tuple(Signature(args).texts),
-            flags=_texts(flags, "flags"),
-            defines=_defines({} if defines is None else defines),
-            include_dirs=tuple(_relative(each, start, root) for each in _texts(include_dirs, "include_dirs")),
-            compiler=None if compiler is None else split_command(_text(compiler, "compiler"), start),
+            root=paths.root,
+            source=paths.file(source),
+            args=None if signature is None else tuple(signature.texts),
+            flags=options.texts(flags, "flags"),
+            defines=options.defines({} if defines is None else defines),
+            include_dirs=tuple(map(paths.folder, options.texts(include_dirs, "include_dirs"))),
+            compiler=words,
+            # A manifest's defaults may hold these for its CUDA kernels.
+            arch=archs if language in ("cuda", "other") else (),
+            output=output if language == "cuda" else None,
+            global_size=options.launch_size(global_size, "global_size", signature),
+            local_size=options.launch_size(local_size, "local_size", signature),
+            command=None if command is None else _command(command, paths.root),
+            inputs=tuple(map(paths.file, options.texts(inputs, "inputs"))),
+            outputs=options.outputs(outputs, name),
+            env=options.texts(env, "env"),
         )
+        _check_command(kernel)
+        return kernel
 
 
-def split_command(text: str, start: str) -> tuple[str, ...]:
-    """A compiler as `CC` may name one: a program, perhaps with arguments. A path is taken from `start`."""
-    try:
-        words = [text] if os.path.isfile(os.path.join(start, text)) else shlex.split(text)
-    except ValueError as error:
-        raise ArgumentError(f"compiler: {brief(text)}: {error}") from None
+class _Paths:
+    def __init__(self, source: str, root: _Path | None) -> None:
+        self.start = os.path.abspath(root or ".")
+        self.root = os.path.realpath(os.path.join(self.start, os.path.dirname(source))) if root is None else self.start
+        self._starts_at_root = root is not None
+
+    def file(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        return os.path.normpath(os.path.join(self.folder(folder), name))
+
+    def folder(self, path: str) -> str:
+        """As seen from `root`. An absolute path that leads elsewhere is the same from any checkout."""
+        if self._starts_at_root and not os.path.isabs(path) and ".." not in path:
+            return os.path.normpath(path)
+        real = os.path.realpath(os.path.join(self.start, path))
+        relative = os.path.relpath(real, os.path.realpath(self.root))
+        return path if os.path.isabs(path) and relative.partition("/")[0] == ".." else relative
+
+
+def _command(command: Iterable[str], root: str) -> tuple[str, ...]:
+    words = options.texts(command, "command")
     if not words:
-        raise ArgumentError("compiler: is empty")
-    program = os.path.join(start, words[0]) if "/" in words[0] else words[0]
-    return (program, *words[1:])
+        raise ArgumentError("command: is empty")
+    return options.located(words, root)
 
 
-def _relative(folder: str, start: str, root: str) -> str:
-    """`folder` as seen from `root`. An absolute path that leads elsewhere is the same from any checkout."""
-    real = os.path.realpath(os.path.join(start, folder))
-    if os.path.isabs(folder) and os.path.commonpath([real, root]) != root:
-        return folder
-    return os.path.relpath(real, root)
-
-
-def _text(value: object, what: str) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ArgumentError(f"{what}: expected text, not {brief(value)}")
-    return text
-
-
-def _texts(values: object, what: str) -> tuple[str, ...]:
-    if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
-        raise ArgumentError(f"{what}: expected a list, not {brief(values)}")
-    return tuple(_text(value, what) for value in values)
-
-
-def _defines(defines: object) -> tuple[tuple[str, str], ...]:
-    if not isinstance(defines, Mapping):
-        raise ArgumentError(f"defines: expected names with values, not {brief(defines)}")
-    pairs = []
-    for name, value in defines.items():
-        if not isinstance(name, str) or not re.fullmatch(_IDENTIFIER, name):
-            raise ArgumentError(f"defines: {brief(name)} is not the name of a macro")
-        text = str(int(value) if isinstance(value, bool) else value)
-        if not isinstance(value, (str, int, float)) or re.search(r"[\0\r\n]", text):
-            raise ArgumentError(f"defines: {name} is {brief(value)}, not a number or one line of text")
-        pairs.append((name, text))
-    return tuple(sorted(pairs))
+def _check_command(kernel: Kernel) -> None:
+    if kernel.command is None:
+        for key in ("inputs", "outputs", "env"):
+            if getattr(kernel, key):
+                raise ArgumentError(f"{key}: only a kernel with a 'command' has it")
+    elif "output" in placeholders(kernel.command) and not kernel.outputs:
+        raise ArgumentError("command: uses {output}, which is the first of 'outputs', and there are none")

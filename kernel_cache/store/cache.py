@@ -14,7 +14,7 @@ from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.names import check_name, check_new_name
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.counters import TIER_LAYER, Counters
-from kernel_cache.store.key import KernelKey
+from kernel_cache.store.key import KernelKey, recorded
 from kernel_cache.store.lookup import ABSENT, Lookup, Miss
 from kernel_cache.store.report import Reporter, logger, wants_debug
 from kernel_cache.store.settings import NO_HOME, Settings
@@ -22,6 +22,7 @@ from kernel_cache.store.units import parse_bound, parse_count, parse_duration, p
 
 if TYPE_CHECKING:
     from kernel_cache.store.directory import Directory
+    from kernel_cache.store.explain import Explanation
     from kernel_cache.store.prune import Pruned
     from kernel_cache.store.writer import Writer
 
@@ -182,6 +183,14 @@ class KernelCache:
         names = None if keys is None else [_identify(key)[0] for key in keys]
         return self._lookup.preload(names, parse_size(max_size))
 
+    def explain(self, key: KernelKey) -> "Explanation":
+        """Whether `key` would hit, and if not, how its fields differ from the nearest entry's."""
+        from kernel_cache.store.explain import explain_fields
+
+        if not isinstance(key, KernelKey):
+            raise ArgumentError(f"only a KernelKey has fields to compare, not {type(key).__name__}")
+        return explain_fields(self._lookup, key.label, key.digest, recorded(key._fields))
+
     def stats(self, *, zero: bool = False) -> dict[str, Any]:
         """The directory's contents, and the counts of all processes. `zero` then resets the counts."""
         from kernel_cache.store.stats import COUNTERS, gather_stats
@@ -280,21 +289,27 @@ class KernelCache:
             raise MissError(f"{name}: is not in the cache at {self.path}, and {setting} forbids compiling it")
 
     def _build(self, key: KernelKey | str, build: Callable[[], KernelPack]) -> KernelPack:
-        from kernel_cache.store.placement import Request
-
         name, _ = _identify(key)
         self._require_compiling(name)
         started = time.monotonic()
-        pack = _checked(build(), name)
-        elapsed = round((time.monotonic() - started) * 1000)
-        self._counters.add("builds")
-        self._counters.add("build_ms", elapsed)
-        request = Request(name, key if isinstance(key, KernelKey) else None, pack, build_ms=elapsed)
+        return self._store_built(key, _checked(build(), name), time.monotonic() - started)
+
+    def _store_built(self, key: KernelKey | str, pack: KernelPack, seconds: float, replace: bool = False) -> KernelPack:
+        from kernel_cache.store.placement import Request
+
+        name, _ = _identify(key)
+        request = Request(name, key if isinstance(key, KernelKey) else None, pack, replace, self._count_build(seconds))
         if not self._writable:
             return request.sealed(None)
+        self._lookup.forget(name)
         stored = self._writer.store(request).pack
         self._lookup.accept(stored)
         return stored
+
+    def _count_build(self, seconds: float) -> int:
+        self._counters.add("builds")
+        self._counters.add("build_ms", milliseconds := round(seconds * 1000))
+        return milliseconds
 
     def _record(self, name: str, tier: str, pack: KernelPack | None, miss: Miss | None, report: bool = True) -> None:
         outcome = tier if pack is not None else f"misses.{miss.reason if miss else ABSENT}"

@@ -22,7 +22,7 @@ from contextlib import contextmanager, suppress
 
 from kernel_cache.errors import NotAKernelError
 from kernel_cache.pack.files import read_start
-from kernel_cache.pack.names import FILES_SUFFIX
+from kernel_cache.pack.names import FILES_SUFFIX, MAX_NAME_BYTES
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.entry_files import Author, entry_files, guess_entry_files, size_on_disk
 from kernel_cache.store.tally import STATE_FOLDER
@@ -75,7 +75,7 @@ class Directory:
 
     def write_file(self, relative_path: str, data: bytes) -> None:
         """Create or replace one file in one step."""
-        with self._drafts(relative_path) as drafts:
+        with self._drafts(relative_path.removeprefix(STATE_FOLDER + "/").replace("/", "-")[-MAX_NAME_BYTES:]) as drafts:
             self._rename(drafts.write("tmp", data), self.base(relative_path))
 
     def publish(self, name: str, pack: KernelPack, info: bytes | None, *, replace: bool) -> tuple[int, int] | None:

@@ -69,7 +69,7 @@ class KernelKey:
 
     def _request(self) -> bytes:
         """The text of the entry's `.info`."""
-        request = {"label": self._label, "key": self._digest, "fields": _recorded(self._fields)}
+        request = {"label": self._label, "key": self._digest, "fields": recorded(self._fields)}
         return json.dumps(request, separators=(",", ":")).encode() + b"\n"
 
 
@@ -92,12 +92,12 @@ def _snapshot(value: Any) -> Any:
     return bytes(value) if isinstance(value, bytearray) else value
 
 
-def _recorded(value: Any) -> Any:
+def recorded(value: Any) -> Any:
     """A field as JSON. Bytes and long text stand as their hash, which is enough to tell what changed."""
     if isinstance(value, dict):
-        return {name: _recorded(item) for name, item in value.items()}
+        return {name: recorded(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_recorded(item) for item in value]
+        return [recorded(item) for item in value]
     if isinstance(value, str) and len(value) > _LONGEST_RECORDED_TEXT:
         value = value.encode(errors="surrogatepass")
     if isinstance(value, bytes):

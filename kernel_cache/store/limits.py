@@ -16,7 +16,7 @@ from math import inf
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.directory import Directory
 from kernel_cache.store.entry_files import Author
-from kernel_cache.store.inventory import Item, remove_if_unchanged, take_inventory, trim
+from kernel_cache.store.inventory import Item, remove_dead_records, remove_if_unchanged, take_inventory, trim
 from kernel_cache.store.locks import EntryLock
 from kernel_cache.store.settings import DEFAULT_MAX_SIZE, Settings
 from kernel_cache.store.sweep import sweep
@@ -98,6 +98,7 @@ class Limiter:
                 size, count = size - item.size, count - 1
                 if count % _PUBLISH_EVERY == 0:
                     self._publish(before, size, count)
+        remove_dead_records(self._directory)
         self._stuck = (0.0, 0.0)
         if failures and _exceeds((size, count), limits):
             room = 1 - _EVICT_DOWN_TO

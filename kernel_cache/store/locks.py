@@ -12,12 +12,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from filelock import BaseFileLock, FileLock, Timeout
 from xxhash import xxh3_128_hexdigest
 
 from kernel_cache.pack.files import read_start
 from kernel_cache.store.directory import Directory
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _FIRST_POLL_SECONDS = 0.001
 _LONGEST_POLL_SECONDS = 0.05
@@ -74,6 +77,8 @@ class EntryLock:
         self._release()
 
     def _try(self) -> bool:
+        from filelock import FileLock, Timeout  # slower to import than a whole warm build
+
         if not os.path.isdir(self._directory.lock_folder):
             # Before filelock does it, which would leave a new cache without its tag.
             self._directory.make_folder(self._directory.lock_folder)

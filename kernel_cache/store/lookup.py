@@ -35,6 +35,7 @@ class Lookup:
         own = [] if settings.directory is None else [(TIER_DIRECTORY, settings.directory + "/")]
         layers = [(TIER_LAYER, layer + "/") for layer in settings.layers]
         self._tiers = [] if settings.disable else own + layers
+        self.roots = [root for _, root in self._tiers]
         self._preloaded: dict[str, KernelPack] = {}
         # What a loader rejected and we could not delete, as it is in a layer or a read-only directory.
         self._rejected: set[tuple[str | None, str]] = set()
@@ -67,7 +68,7 @@ class Lookup:
         from kernel_cache.store.scan import list_tree
 
         if names is None:
-            names = [name for _, root in self._tiers for name in list_tree(root).names]
+            names = [name for root in self.roots for name in list_tree(root).names]
         self._preloaded = {}
         loaded = {}
         for name in dict.fromkeys(names):

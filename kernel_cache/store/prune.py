@@ -11,7 +11,7 @@ from kernel_cache.pack.reader import read_pack
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.directory import Directory, delete_files
 from kernel_cache.store.entry_files import Author, guess_entry_files, has_our_info, size_on_disk
-from kernel_cache.store.inventory import Item, remove_if_unchanged, take_inventory, trim
+from kernel_cache.store.inventory import Item, remove_dead_records, remove_if_unchanged, take_inventory, trim
 from kernel_cache.store.locks import EntryLock, try_lock
 from kernel_cache.store.scan import list_tree
 from kernel_cache.store.sweep import sweep
@@ -43,6 +43,7 @@ def prune(directory: Directory, counters: Counters, rules: PruneRules) -> Pruned
         sweep(directory, grace=0)
     result = _Pruning(directory, counters, rules).run()
     if not rules.dry_run:
+        remove_dead_records(directory)
         if directory.is_ours():
             _remove_empty_folders(directory, result.removed)
         counters.flush_quietly()

@@ -8,6 +8,7 @@ from enum import StrEnum
 from kernel_cache.errors import DamagedError, NewerFormatError, NotAKernelError, explain_os_error, printable
 from kernel_cache.pack.careful import binary_names, read_carefully
 from kernel_cache.pack.names import FILES_SUFFIX, is_skipped_folder
+from kernel_cache.store.records import is_record
 
 
 class Status(StrEnum):
@@ -36,10 +37,11 @@ class Verdict:
 
 @dataclass(slots=True)
 class Listing:
-    """The relative paths in a tree: JSON files without `.json`, files that share no JSON's stem, and
-    the folders that could not be listed."""
+    """The relative paths in a tree: JSON files without `.json`, dependency records, the other files that
+    share no JSON's stem, and the folders that could not be listed."""
 
     names: list[str] = field(default_factory=list)
+    records: list[str] = field(default_factory=list)
     strays: list[str] = field(default_factory=list)
     unlisted: list[Verdict] = field(default_factory=list)
 
@@ -64,11 +66,9 @@ def list_tree(root: str) -> Listing:
             continue
         stems = {name[:-5] for name in files if name.endswith(".json")}
         listing.names += (prefix + stem for stem in stems)
-        listing.strays += (
-            prefix + name
-            for name in files
-            if name.rpartition(".")[0] not in stems and name not in ("CACHEDIR.TAG", "kcache.toml")
-        )
+        for name in files:
+            if name.rpartition(".")[0] not in stems and name not in ("CACHEDIR.TAG", "kcache.toml"):
+                (listing.records if is_record(name) else listing.strays).append(prefix + name)
         pending += (f"{prefix}{name}/" for name in folders)
     listing.names.sort()
     listing.strays.sort()

@@ -11,7 +11,16 @@ from kernel_cache.store.limits import limits_of
 from kernel_cache.store.settings import Settings
 
 TIERS = ("memory", "directory", "layer")
-MISS_REASONS = ("absent", "damaged", "other_key", "other_processor", "newer_format", "rejected", "unreadable")
+MISS_REASONS = (
+    "absent",
+    "damaged",
+    "other_key",
+    "other_processor",
+    "newer_format",
+    "rejected",
+    "unreadable",
+    "uncacheable",
+)
 EVENTS = {
     "builds": "Kernels built after a miss.",
     "stores": "Entries written.",

@@ -10,7 +10,7 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.reader import read_pack
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.directory import Directory
-from kernel_cache.store.entry_files import Author, entry_files
+from kernel_cache.store.entry_files import Author, entry_files, size_on_disk
 from kernel_cache.store.limits import Limiter
 from kernel_cache.store.locks import EntryLock, try_lock
 from kernel_cache.store.placement import NameTakenError, Placed, Request, TooLargeError, place
@@ -135,6 +135,14 @@ class Writer:
             self._directory.write_file(name + ".info", text)
         except OSError as error:
             self._reporter.trouble(error, "the compile request is not saved")
+
+    def save_record(self, file_name: str, text: bytes) -> None:
+        try:
+            before = size_on_disk([self._directory.base(file_name)])
+            self._directory.write_file(file_name, text)
+            self._counters.grow(len(text) - before, 0)
+        except OSError as error:
+            self._reporter.trouble(error, "the kernel will be built again")
 
     def _notice_deletion(self) -> None:
         had_seen = self._has_seen_directory

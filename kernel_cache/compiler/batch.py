@@ -1,0 +1,138 @@
+"""Building a manifest's kernels in one process: hits one after another, then the misses in parallel."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from kernel_cache.compiler.build import Build, Builder
+from kernel_cache.compiler.toolchains import toolchain_for
+from kernel_cache.compiler.toolchains.base import Job
+from kernel_cache.errors import ArgumentError, KernelCacheError
+from kernel_cache.pack.names import check_stem
+from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.options import IDENTIFIER
+from kernel_cache.store.cache import KernelCache
+from kernel_cache.store.key import KernelKey
+
+# Wraps the compiles, given how many there are, to show progress.
+Progress = Callable[[Iterable["Outcome"], int], Iterable["Outcome"]]
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What became of one kernel, or with `kernel` None, of the link."""
+
+    name: str
+    kernel: Kernel | None
+    is_linked: bool = False
+    job: Job | None = field(default=None, repr=False)
+    base: KernelKey | None = None
+    build: Build | None = None
+    error: str | None = None
+
+    @property
+    def status(self) -> str:
+        if self.error is not None:
+            return "failed"
+        return "missing" if self.build is None else "built" if self.build.compiled else "cached"
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    link: str | None = None
+    force: bool = False
+    check: bool = False  # only look: compile nothing, and count nothing
+    jobs: int | None = None
+
+
+def build_batch(
+    kernels: Sequence[Kernel], cache: KernelCache, options: Options, progress: Progress | None = None
+) -> list[Outcome]:
+    """One outcome per kernel, in order, then the link's. One failure does not stop the others."""
+    if options.link is not None:
+        _check_linkable(options.link, kernels)
+    with Builder(cache) as builder:
+        outcomes = look_up(builder, kernels, options, options.link is not None)
+        if not options.check:
+            missing = [outcome for outcome in outcomes if outcome.status == "missing"]
+            compiled = _compile_all(builder, missing, options)
+            for _ in progress(compiled, len(missing)) if progress else compiled:
+                pass
+        if options.link is not None:
+            outcomes.append(_link(builder, options.link, outcomes, options))
+    return outcomes
+
+
+def look_up(builder: Builder, kernels: Sequence[Kernel], options: Options, as_objects: bool) -> list[Outcome]:
+    outcomes = []
+    for kernel in kernels:
+        outcomes.append(outcome := Outcome(kernel.name, kernel, as_objects and kernel.is_for_cpu))
+        _plan(builder, outcome, partial(_job, builder, kernel, outcome.is_linked), options)
+    return outcomes
+
+
+def _job(builder: Builder, kernel: Kernel, as_object: bool) -> Job:
+    if not as_object:
+        return toolchain_for(kernel, builder.host)
+    from kernel_cache.compiler.toolchains.cc import CcToolchain
+
+    return CcToolchain(kernel, builder.host, as_object=True)
+
+
+def _plan(builder: Builder, outcome: Outcome, make_job: Callable[[], Job], options: Options) -> None:
+    try:
+        outcome.job = job = make_job()
+        outcome.base = KernelKey(job.name, job.fields())
+        if not options.force:
+            outcome.build = builder.find(job, outcome.base, counted=not options.check)
+    except KernelCacheError as error:
+        outcome.error = str(error)
+
+
+def _compile(builder: Builder, outcome: Outcome, options: Options) -> Outcome:
+    assert outcome.job is not None and outcome.base is not None
+    try:
+        outcome.build = builder.compile_once(outcome.job, outcome.base, force=options.force)
+    except KernelCacheError as error:
+        outcome.error = str(error)
+    return outcome
+
+
+def _compile_all(builder: Builder, missing: list[Outcome], options: Options) -> Iterator[Outcome]:
+    if not missing:
+        return
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+
+    workers = ThreadPoolExecutor(options.jobs or len(os.sched_getaffinity(0)))
+    try:
+        for future in as_completed([workers.submit(_compile, builder, outcome, options) for outcome in missing]):
+            yield future.result()
+    finally:
+        workers.shutdown(cancel_futures=True)
+
+
+def _link(builder: Builder, name: str, outcomes: list[Outcome], options: Options) -> Outcome:
+    from kernel_cache.compiler.toolchains.linker import LinkJob
+
+    outcome = Outcome(name, None)
+    linked = [each for each in outcomes if each.is_linked]
+    parts = [(each.kernel, each.build.pack) for each in linked if each.kernel and each.build]
+    if len(parts) == len(linked):
+        _plan(builder, outcome, lambda: LinkJob(name, parts, builder.host), options)
+        if outcome.status == "missing" and not options.check:
+            _compile(builder, outcome, options)
+    elif any(each.error for each in linked):
+        outcome.error = f"{name}: is not linked, because a kernel of it failed"
+    return outcome
+
+
+def _check_linkable(name: str, kernels: Sequence[Kernel]) -> None:
+    check_stem(name)
+    if not any(kernel.is_for_cpu for kernel in kernels):
+        raise ArgumentError(f"there is no C or C++ kernel to link into {name}")
+    for kernel in kernels:
+        if kernel.is_for_cpu and not IDENTIFIER.fullmatch(kernel.name):
+            raise ArgumentError(f"{kernel.name}: a linked kernel is exported under its name, so that must be a C name")
+        if not kernel.is_for_cpu and kernel.name == name:
+            raise ArgumentError(f"{name}: is already the name of a kernel that is not linked")

@@ -1,0 +1,66 @@
+"""Why a kernel of a manifest would be compiled."""
+
+from collections.abc import Sequence
+
+from kernel_cache.compiler.batch import Options, Outcome, look_up
+from kernel_cache.compiler.build import Builder
+from kernel_cache.compiler.scratch import in_project, open_scratch
+from kernel_cache.compiler.toolchains.base import Job, Toolchain
+from kernel_cache.source.kernel import Kernel
+from kernel_cache.store.cache import KernelCache
+from kernel_cache.store.explain import Explanation, differences, nearest, requests_with_label, why_unusable
+from kernel_cache.store.key import KernelKey, recorded
+
+
+def explain_kernels(kernels: Sequence[Kernel], cache: KernelCache, *, as_objects: bool = False) -> list[Explanation]:
+    with Builder(cache) as builder:
+        return [_explain(builder, outcome) for outcome in look_up(builder, kernels, Options(check=True), as_objects)]
+
+
+def _explain(builder: Builder, outcome: Outcome) -> Explanation:
+    job, base = outcome.job, outcome.base
+    if outcome.build is not None:
+        return Explanation(outcome.name, True, outcome.build.pack.name, [])
+    if job is None or base is None:
+        return Explanation(outcome.name, False, None, [str(outcome.error)])
+    # With a record, only files can differ.
+    candidates = {}
+    for digest, groups in builder.recorded.results(base):
+        name = f"{base.label}_{digest[:32]}"
+        changes = [change for group in groups.values() for change in job.dependencies.changes(group)]
+        candidates[name] = changes or [why_unusable(builder.cache._lookup, name, digest) or "it was evicted or removed"]
+    return nearest(outcome.name, candidates or _against_other_builds(builder, job, base), _if_never_built(job))
+
+
+def _against_other_builds(builder: Builder, job: Job, base: KernelKey) -> dict[str, list[str]]:
+    now = recorded(dict(base.fields))
+    candidates = {}
+    for name, fields in requests_with_label(builder.cache._lookup, base.label):
+        then = {field: value for field, value in fields.items() if field not in ("version", "files", "system_files")}
+        changes = []
+        if then.get("compiler") != now["compiler"]:
+            then["compiler"] = now["compiler"]
+            changes.append(_compiler_change(job, str(fields.get("version"))))
+        if isinstance(sources := then.get("source"), dict) and sources.keys() == now.get("source", {}).keys():
+            then["source"] = now["source"]  # it is among the files, which name it better
+        if isinstance(files := fields.get("files"), dict):
+            changes += job.dependencies.changes({"files": files, "programs": {}, "absent": {}})
+        candidates[name] = changes + differences(then, now) or ["its dependency record is gone"]
+    return candidates
+
+
+def _compiler_change(job: Job, before: str) -> str:
+    with open_scratch(job.name, job.root) as scratch:
+        after = job.version(scratch)
+    if before == after:
+        return f"the compiler changed, though it is still {after}"
+    family = before.partition(" ")[0] + " "
+    return f"{before} -> {after.removeprefix(family)}"
+
+
+def _if_never_built(job: Job) -> str:
+    if isinstance(job, Toolchain):
+        found = job.dependencies.scanned(in_project(job.kernel.source))
+        if found and found.unkeyable:
+            return f"it is never cached: {job.kernel.source} {found.unkeyable}"
+    return "no build of it is in the cache"

@@ -1,0 +1,43 @@
+"""What one batch of builds has learnt about this machine, so that nothing is found out twice."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from kernel_cache.compiler.hashes import FileHashes
+
+_Value = TypeVar("_Value")
+
+
+class Host:
+    def __init__(self, hashes: FileHashes) -> None:
+        self.hashes = hashes
+        self._answers: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    def once(self, question: Hashable, find_out: Callable[[], _Value]) -> _Value:
+        if question not in self._answers:
+            with self._locks.setdefault(question, threading.Lock()):
+                if question not in self._answers:
+                    self._answers[question] = find_out()
+        answer: _Value = self._answers[question]
+        return answer
+
+    def which(self, program: str) -> str | None:
+        return self.once(("which", program), lambda: next(iter(find_programs(program)), None))
+
+
+def find_programs(name: str) -> list[str]:
+    """Each executable of this name on PATH, in order; or the one that a path names."""
+    paths = [name] if "/" in name else [os.path.join(folder, name) for folder in os.get_exec_path() if folder]
+    return [os.path.abspath(path) for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
+
+
+def host_target() -> str:
+    """The machine and C library that a library built here needs."""
+    try:
+        library = os.confstr("CS_GNU_LIBC_VERSION")
+    except (ValueError, OSError):
+        library = None
+    return f"{os.uname().machine} {library or 'unknown libc'}"

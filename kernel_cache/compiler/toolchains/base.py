@@ -1,0 +1,195 @@
+"""What the toolchains have in common."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernel_cache.compiler.dependencies import Dependencies
+from kernel_cache.compiler.depfile import parse_depfile
+from kernel_cache.compiler.host import Host
+from kernel_cache.compiler.includes import Reads, why_unkeyable
+from kernel_cache.compiler.program import Program
+from kernel_cache.compiler.scratch import Scratch, anchor, in_project, search_paths
+from kernel_cache.errors import CompileError, printable
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.symbols import describe_missing_function, functions_of
+from kernel_cache.runtime.host_cpu import describe_cpu
+from kernel_cache.source.kernel import Kernel
+
+# Raise it when kcache's own flags change, since they are in no field of a key.
+RECIPE = 1
+DEPFILE = "reads.d"
+
+_UNKEYABLE_FLAG = re.compile(
+    r"(?:-W[alp],(?:.*,)?)?(?:@|-M[DFGMPQT]*$|-MF)|-f(?:profile-(?:\w+-)?use|auto-profile|branch-prob|modules)"
+    r"|-include-pch|--options-file|-optf"
+)
+
+
+@dataclass(slots=True)
+class Output:
+    pack: KernelPack
+    warnings: str
+    reads: Reads
+
+
+class Job(ABC):
+    """One run of a compiler or linker, whose result can be cached."""
+
+    def __init__(self, name: str, root: str, host: Host, program: Program) -> None:
+        self.name = name
+        self.root = root
+        self.host = host
+        self.program = program
+        self.dependencies = Dependencies(host, root, program.prefix)
+
+    @abstractmethod
+    def fields(self) -> dict[str, Any]:
+        """All that shapes the output and is known beforehand. This must start no process."""
+
+    @abstractmethod
+    def version(self, scratch: Scratch) -> str:
+        """The compiler's name and version, for people."""
+
+    @abstractmethod
+    def compile(self, scratch: Scratch) -> Output: ...
+
+
+class Toolchain(Job):
+    """A job that compiles one Kernel."""
+
+    # Besides the search paths: the variables that change what this compiler does.
+    variables: tuple[str, ...] = ()
+
+    def __init__(self, kernel: Kernel, host: Host, program: Program) -> None:
+        super().__init__(kernel.name, kernel.root, host, program)
+        self.kernel = kernel
+
+    def fields(self) -> dict[str, Any]:
+        kernel = self.kernel
+        source = os.path.join(kernel.root, kernel.source)
+        digest = self.host.hashes.digest(source)
+        if digest is None:
+            cause = "is not a file that can be read" if os.path.exists(source) else "does not exist"
+            raise CompileError(printable(f"{kernel.name}: its source {source} {cause}"))
+        flags = [*self.program.command[1:], *kernel.flags]
+        fields = {
+            "recipe": RECIPE,
+            "toolchain": type(self).__name__.removesuffix("Toolchain").lower(),
+            "compiler": self.program.identity,
+            "source": {kernel.source: digest},
+            "entry": kernel.entry,
+            "args": kernel.args,
+            "flags": flags,
+            "defines": dict(kernel.defines),
+            "include_dirs": kernel.include_dirs,
+            "environment": keyed_environment(self.host, self.variables),
+            "arch": kernel.arch,
+            "global_size": kernel.global_size,
+            "local_size": kernel.local_size,
+        }
+        if any("=native" in flag for flag in flags):
+            fields["cpu"] = describe_cpu()
+        return {name: value for name, value in fields.items() if value not in ((), [], {}, None)}
+
+    def command(self) -> tuple[list[str], list[str]]:
+        """The program with the arguments that came with its name, and the files that those name."""
+        arguments, files = anchor(self.program.command[1:], self.root)
+        return [self.program.command[0], *arguments], files
+
+    def defines(self) -> list[str]:
+        return [f"-D{name}={value}" for name, value in self.kernel.defines]
+
+    def include_flags(self) -> list[str]:
+        return [f"-I{in_project(folder)}" for folder in self.kernel.include_dirs]
+
+    def reads(self, scratch: Scratch, folders: list[str], named_files: Iterable[str], *, depfile: bool = True) -> Reads:
+        """What the depfile lists, with the source and the files that flags name."""
+        reads = Reads([in_project(self.kernel.source)], folders, list(named_files))
+        flags = [*self.program.command[1:], *self.kernel.flags]
+        for flag in [*flags, *self.defines()]:
+            if _UNKEYABLE_FLAG.match(flag):
+                reads.unkeyable = f"the flag {flag} reads or hides files that kcache does not track"
+            elif reason := why_unkeyable(os.fsencode(flag)):
+                reads.unkeyable = f"the flag {flag} {reason}"
+        if depfile and not reads.unkeyable:
+            listed = parse_depfile(os.fsdecode(scratch.read(DEPFILE)))
+            # Some compilers make every path absolute.
+            relative = [path.removeprefix(scratch.path + "/").removeprefix("./") for path in listed]
+            reads.headers = list(dict.fromkeys(reads.headers + relative))
+        return reads
+
+    def pack(
+        self,
+        scratch: Scratch,
+        binary: bytes,
+        suffix: str,
+        needs: Mapping[str, Any],
+        *,
+        entry: str | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> KernelPack:
+        entry = entry or self.kernel.entry
+        functions = functions_of(binary, suffix)
+        if functions is not None and entry not in functions:
+            raise scratch.failure(describe_missing_function(self.kernel.entry, functions))
+        pack = KernelPack.create(self.name, binary, suffix, {"kernelName": entry}, files, args=self.kernel.args)
+        return self.with_launch_sizes(pack, needs)
+
+    def with_launch_sizes(self, pack: KernelPack, needs: Mapping[str, Any]) -> KernelPack:
+        sizes: dict[str, Any] = {
+            name: list(getattr(self.kernel, name)) or None for name in ("global_size", "local_size")
+        }
+        return pack._sealed(
+            self.name, None, needs={name: value for name, value in needs.items() if value} or None, **sizes
+        )
+
+
+def keyed_environment(host: Host, variables: Sequence[str]) -> dict[str, str]:
+    def read() -> dict[str, str]:
+        return search_paths() | {name: os.environ[name] for name in variables if name in os.environ}
+
+    return host.once(("environment", *variables), read)
+
+
+@dataclass(frozen=True, slots=True)
+class HostPreprocessor:
+    """What gcc or clang prints with `-E -v`, in the C locale."""
+
+    folders: list[str]
+    missing_folders: list[str]
+    programs: list[str]
+    version: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "HostPreprocessor":
+        listing = re.search(r'(?ms)^#include "\.\.\." search starts here:$(.*?)^End of search list', text)
+        version = re.search(r"(?m)^.*?\b(gcc|clang) version (\S+)", text)
+        return cls(
+            folders=re.findall(r"(?m)^ (.+)$", listing[1]) if listing else [],
+            missing_folders=re.findall(r'(?m)^ignoring nonexistent directory "(.*)"$', text),
+            programs=re.findall(r"(?m)^COLLECT_GCC=(.+)$", text)
+            + re.findall(r'(?m)^ "?(/[^"]*?)"? (?:-E -quiet|-cc1) ', text),
+            version=version and f"{version[1]} {version[2]}",
+        )
+
+    def add_to(self, reads: Reads, dependencies: Dependencies) -> None:
+        reads.optional += self.missing_folders
+        add_programs(reads, self.programs)
+        if not self.folders:
+            reads.unkeyable = "its compiler does not print its include path, as gcc and clang do"
+        # gcc takes a precompiled header in place of the header, and leaves both out of the depfile.
+        for header in reads.headers:
+            found = dependencies.scanned(header) if not header.startswith("/") else None
+            for name, _ in found.included if found else ():
+                for folder in (os.path.dirname(header), *self.folders):
+                    if os.path.exists(dependencies.locate(os.path.join(folder, name + ".gch"))):
+                        reads.unkeyable = f"{name} has a precompiled header"
+
+
+def add_programs(reads: Reads, programs: Iterable[str]) -> None:
+    for program in programs:
+        (reads.others if "/" in program else reads.programs).append(program)

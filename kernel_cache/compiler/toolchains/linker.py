@@ -1,0 +1,68 @@
+"""Linking CPU kernels' objects into one library, so that loading them all opens one file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernel_cache.compiler.host import Host, host_target
+from kernel_cache.compiler.includes import Reads
+from kernel_cache.compiler.scratch import Scratch, anchor
+from kernel_cache.compiler.toolchains.base import RECIPE, Job, Output, keyed_environment
+from kernel_cache.compiler.toolchains.cc import VARIABLES, add_link_reads, find_compiler, link_arguments, split_flags
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.source.kernel import Kernel
+
+
+class LinkJob(Job):
+    def __init__(self, name: str, parts: Sequence[tuple[Kernel, KernelPack]], host: Host) -> None:
+        # Only a C++ driver brings the C++ library.
+        leader = next((kernel for kernel, _ in parts if kernel.language == "c++"), parts[0][0])
+        super().__init__(name, leader.root, host, find_compiler(host, leader.language, leader.compiler))
+        self._objects = [pack for _, pack in parts]
+        # Whole lists, since order matters within one.
+        distinct = dict.fromkeys(
+            tuple(split_flags(flags)[1]) for flags in dict.fromkeys(each.flags for each, _ in parts)
+        )
+        self._flags = [flag for flags in distinct for flag in flags]
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "recipe": RECIPE,
+            "toolchain": "linker",
+            "compiler": self.program.identity,
+            "flags": [*self.program.command[1:], *self._flags],
+            "environment": keyed_environment(self.host, VARIABLES),
+            "target": host_target(),
+            "kernels": [[pack.json_info.kernel_name, pack.sha256, pack.json_info.args] for pack in self._objects],
+            "cpu_features": self._cpu_features(),
+        }
+
+    def version(self, scratch: Scratch) -> str:
+        return "linker"
+
+    def compile(self, scratch: Scratch) -> Output:
+        for number, pack in enumerate(self._objects):
+            scratch.write(f"{number}.o", pack.binary)
+        scratch.write("objects", "".join(f"{number}.o\n" for number in range(len(self._objects))).encode())
+        arguments, command_files = anchor(self.program.command[1:], self.root)
+        flags, flag_files = anchor(self._flags, self.root)
+        command = [self.program.command[0], *arguments]
+        trace, warnings = scratch.run([*command, "@objects", *link_arguments(flags), "-o", "out"])
+        reads = Reads(others=command_files + flag_files)
+        add_link_reads(self, scratch, reads, command, flags, trace)
+        infos = [pack.json_info for pack in self._objects]
+        listed = {"kernelList": [{"kernelName": info.kernel_name} for info in infos]}
+        # Kernels share few signatures, and every load parses this.
+        entries: dict[tuple[str, ...], list[str]] = {}
+        for info in infos:
+            if info.args is not None:
+                entries.setdefault(info.args, []).append(info.kernel_name)
+        pack = KernelPack.create(self.name, scratch.read("out"), ".so", listed)._sealed(
+            self.name,
+            None,
+            signatures=[{"args": list(args), "entries": names} for args, names in entries.items()],
+            needs={"machine": infos[0].needs.machine, "cpu_features": self._cpu_features()},
+        )
+        return Output(pack, warnings, reads)
+
+    def _cpu_features(self) -> list[str]:
+        return sorted({feature for pack in self._objects for feature in pack.json_info.needs.cpu_features})

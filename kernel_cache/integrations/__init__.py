@@ -1,0 +1,1 @@
+"""kcache inside other tools."""

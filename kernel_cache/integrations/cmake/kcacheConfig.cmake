@@ -1,0 +1,88 @@
+# find_package(kcache) finds this file with -Dkcache_DIR="$(kcache --cmake-dir)".
+
+if(CMAKE_VERSION VERSION_LESS 3.20)
+  set(kcache_FOUND FALSE)
+  set(kcache_NOT_FOUND_MESSAGE "kcache needs CMake 3.20 or newer, for depfiles with every generator")
+  return()
+endif()
+
+# This file lies in PREFIX/lib/pythonX.Y/site-packages/kernel_cache/integrations/cmake.
+get_filename_component(_kcache_prefix "${CMAKE_CURRENT_LIST_DIR}/../../../../../.." ABSOLUTE)
+find_program(KCACHE_EXECUTABLE kcache HINTS "${_kcache_prefix}/bin" NO_CMAKE_FIND_ROOT_PATH DOC "The kcache command")
+unset(_kcache_prefix)
+if(NOT KCACHE_EXECUTABLE)
+  set(kcache_FOUND FALSE)
+  set(kcache_NOT_FOUND_MESSAGE "the kcache command is not on PATH; set KCACHE_EXECUTABLE")
+  return()
+endif()
+
+cmake_policy(PUSH)
+cmake_policy(VERSION 3.20)
+
+# kcache_add_kernels(<target> [MANIFEST <file>] [OUT <dir>] [LINK <name>] [EMBED <name>])
+#
+# Builds a manifest's kernels into OUT as part of `all`. With EMBED, <target> is a static library that holds
+# them, and whoever links it can include <name>.h. The target's property KCACHE_OUT is the folder.
+function(kcache_add_kernels target)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "MANIFEST;OUT;LINK;EMBED" "")
+  if(ARG_UNPARSED_ARGUMENTS OR ARG_KEYWORDS_MISSING_VALUES)
+    message(FATAL_ERROR "kcache_add_kernels: cannot use ${ARG_UNPARSED_ARGUMENTS} ${ARG_KEYWORDS_MISSING_VALUES}")
+  endif()
+  if(NOT DEFINED ARG_MANIFEST)
+    set(ARG_MANIFEST kernels.toml)
+  endif()
+  if(NOT DEFINED ARG_OUT)
+    set(ARG_OUT kernel_meta)
+  endif()
+  get_filename_component(manifest "${ARG_MANIFEST}" ABSOLUTE BASE_DIR "${CMAKE_CURRENT_SOURCE_DIR}")
+  get_filename_component(out "${ARG_OUT}" ABSOLUTE BASE_DIR "${CMAKE_CURRENT_BINARY_DIR}")
+  set(state "${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.kcache")
+
+  # The kernels' compilers are the project's, unless the manifest names others.
+  set(compilers)
+  foreach(pair IN ITEMS "CC;C" "CXX;CXX" "CUDACXX;CUDA")
+    list(GET pair 0 variable)
+    list(GET pair 1 language)
+    if(CMAKE_${language}_COMPILER)
+      list(APPEND compilers "${variable}=${CMAKE_${language}_COMPILER}")
+    endif()
+  endforeach()
+
+  set(options)
+  set(table)
+  if(DEFINED ARG_LINK)
+    list(APPEND options --link "${ARG_LINK}")
+  endif()
+  if(DEFINED ARG_EMBED)
+    if(NOT CMAKE_C_COMPILER_LOADED)
+      message(FATAL_ERROR "kcache_add_kernels: EMBED writes C, so add C to the project's languages")
+    endif()
+    list(APPEND options --embed "${state}/include/${ARG_EMBED}")
+    set(table "${state}/include/${ARG_EMBED}.c" "${state}/include/${ARG_EMBED}.h")
+  endif()
+
+  # kcache leaves unchanged outputs untouched, so a stamp says when it last ran.
+  add_custom_command(
+    OUTPUT "${state}/stamp"
+    BYPRODUCTS ${table}
+    COMMAND "${CMAKE_COMMAND}" -E env ${compilers} "${KCACHE_EXECUTABLE}" build "${manifest}" --out "${out}"
+            ${options} --depfile "${state}/reads.d" --depfile-target "${state}/stamp"
+    COMMAND "${CMAKE_COMMAND}" -E touch "${state}/stamp"
+    DEPENDS "${manifest}"
+    DEPFILE "${state}/reads.d"
+    COMMENT "Building the kernels of ${target}"
+    VERBATIM)
+
+  if(DEFINED ARG_EMBED)
+    add_custom_target(${target}_build DEPENDS "${state}/stamp")
+    add_library(${target} STATIC ${table})
+    add_dependencies(${target} ${target}_build)
+    target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${state}/include>")
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  else()
+    add_custom_target(${target} ALL DEPENDS "${state}/stamp")
+  endif()
+  set_target_properties(${target} PROPERTIES KCACHE_OUT "${out}")
+endfunction()
+
+cmake_policy(POP)

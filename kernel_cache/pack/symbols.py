@@ -1,0 +1,27 @@
+"""The functions in a binary, and what to say when the wanted one is not among them."""
+
+import re
+from collections.abc import Collection
+
+from kernel_cache.errors import suggestion
+from kernel_cache.pack.elf import read_contents
+
+
+def functions_of(binary: bytes, suffix: str) -> frozenset[str] | None:
+    """None if they cannot be told, as in a fatbin or a malformed file."""
+    if suffix == ".ptx":
+        return frozenset(name.decode() for name in re.findall(rb"\.entry\s+([\w$]+)", binary))
+    try:
+        return read_contents(binary).functions
+    except ValueError:
+        return None
+
+
+def describe_missing_function(name: str, functions: Collection[str]) -> str:
+    message = f"the binary has no function {name!r}"
+    if any(each.startswith("_Z") and f"{len(name)}{name}" in each for each in functions):
+        return f'{message}; it has a C++ function of that name, so declare it extern "C"'
+    if near := suggestion(name, functions):
+        return message + near
+    listed = ", ".join(sorted(functions)[:5]) + (", …" if len(functions) > 5 else "")
+    return f"{message}; it exports {listed or 'none'}"

@@ -1,0 +1,92 @@
+import json
+import sys
+
+import pytest
+from support import answer_source, files_in, script, source_kernel, write_all
+
+from kernel_cache import CompileError, Kernel, KernelPack
+from kernel_cache.compiler.build import build_kernel
+
+# Stands in for a TBE style compiler: it writes a pair and its request under kernel_meta/, under its own name.
+PAIR_WRITER = """
+import hashlib, json, os, pathlib, sys
+binary = b"".join(open(path, "rb").read() for path in sys.argv[1:]) + os.environ.get("SOC", "").encode()
+folder = pathlib.Path("kernel_meta")
+folder.mkdir()
+(folder / "op_123.o").write_bytes(binary)
+(folder / "op_123.info").write_text('{"op_info": {}}')
+(folder / "op_123.json").write_text(json.dumps({
+    "binFileName": "op_123", "binFileSuffix": ".o", "blockDim": 8, "kernelName": "op_123__kernel0",
+    "magic": "RT_DEV_BINARY_MAGIC_ELF", "sha256": hashlib.sha256(binary).hexdigest(),
+}))
+"""
+
+
+def test_any_compiler_with_a_depfile(manager, cache, tmp_path):
+    template = ["cc", "-shared", "{flags}", "-D{defines}", "-I{include_dirs}", "-MD", "-MF", "{depfile}", "{source}"]
+    options = {"flags": ["-O1", "-fPIC"], "defines": {"A": 10, "B": "1 + 0"}, "include_dirs": [tmp_path / "inc"]}
+    source = answer_source("A + B + N", "#include <n.h>")
+    kernel = source_kernel(tmp_path, source, command=[*template, "-o{output}"], outputs=["{name}.so"], **options)
+    seen = []
+    for value in (100, 100, 200):
+        write_all(tmp_path, {"inc/n.h": f"#define N {value}"})
+        build = build_kernel(kernel, cache)
+        seen.append((manager.load(build.pack)()[0], build.compiled))
+    assert seen == [(111, True), (111, False), (211, True)]
+
+
+def test_pair_that_a_tbe_style_compiler_writes(kcache, tmp_path, monkeypatch):
+    manifest = f"""[[kernel]]
+    source = "op.dsl"
+    command = ["{sys.executable}", "compile.py", "{{source}}", "{{inputs}}"]
+    inputs = ["table.txt"]
+    env = ["SOC"]"""
+    write_all(tmp_path, {"kernels.toml": manifest, "compile.py": PAIR_WRITER, "op.dsl": "op;", "table.txt": "1;"})
+
+    def build():
+        built = json.loads(kcache("build", "--out", "out", "--json").stdout)["built"]
+        return built, KernelPack.load("out/op.json").binary
+
+    assert [build(), build()] == [(1, b"op;1;"), (0, b"op;1;")]
+    info = KernelPack.load("out/op.json").json_info
+    assert (info.dialect, info.block_dim, info.kernel_name) == ("tbe", 8, "op_123__kernel0")
+    assert files_in("out") == ["op.info", "op.json", "op.o"]
+    write_all(tmp_path, {"table.txt": "2;"})
+    assert build() == (1, b"op;2;")
+    monkeypatch.setenv("SOC", "910B")
+    assert build() == (1, b"op;2;910B")
+    write_all(tmp_path, {"compile.py": PAIR_WRITER.replace('b"".join', 'b"+".join')})
+    assert build() == (1, b"op;+2;910B")
+
+
+def test_further_outputs_and_text_that_stays_text(cache, tmp_path):
+    compiler = script(tmp_path / "compile", 'printf %s "$1" > out/k.spv; echo listing > k.lst')
+    kernel = source_kernel(tmp_path, "", "k.glsl", command=[compiler, "$(id); {{x}} *"], outputs=["out/k.spv", "k.lst"])
+    pack = build_kernel(kernel, cache).pack
+    assert (pack.binary, pack.suffix, pack.files) == (b"$(id); {x} *", ".spv", {"k.lst": b"listing\n"})
+
+
+def test_depfile_of_real_paths_does_not_tie_another_checkout_to_this_one(cache, tmp_path):
+    body = 'data=$(realpath "$(dirname "$1")/data"); cp "$data" k.bin; echo "k.bin: $data" > "$2"'
+    command = [script(tmp_path / "compile", body), "{source}", "{depfile}"]
+    for checkout in ("one", "two"):
+        write_all(tmp_path / checkout, {"k.dsl": "", "data": checkout})
+        kernel = Kernel.from_file("k.dsl", command=command, outputs=["k.bin"], root=tmp_path / checkout)
+        assert build_kernel(kernel, cache).pack.binary == checkout.encode()
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs", "message"),
+    [
+        ("echo 'line 3: no such op'; exit 4", [], "compile failed with status 4\nline 3: no such op"),
+        ("kill -SEGV $$", [], "was killed by signal 11"),
+        ("true", ["k.o"], "succeeded but did not write k.o"),
+        ("true", [], "should write one JSON and binary pair, and wrote none"),
+        ("""echo '{"kernelName": "k", "magic": "m"}' > k.json""", [], "k.json: has no sha256"),
+    ],
+)
+def test_failure_stores_nothing(cache, root, tmp_path, body, outputs, message):
+    kernel = source_kernel(tmp_path, "", "k.dsl", command=[script(tmp_path / "compile", body)], outputs=outputs)
+    with pytest.raises(CompileError, match=message):
+        build_kernel(kernel, cache)
+    assert files_in(root) == []

@@ -1,0 +1,110 @@
+"""The CMake and setuptools examples under fixtures/, built for real."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+from support import FIXTURES, KCACHE, write_all
+
+from kernel_cache import KernelMeta
+
+
+def run(*command, status=0, **options):
+    environment = os.environ | {"PATH": f"{os.path.dirname(KCACHE)}:{os.environ['PATH']}"}
+    result = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment, **options
+    )
+    assert result.returncode == status, result.stdout
+    return result.stdout
+
+
+@pytest.mark.parametrize(("generator", "program"), [("Ninja", "ninja"), ("Unix Makefiles", "make")])
+def test_cmake(tmp_path, manager, need, generator, program):
+    need(program)
+    source, build = shutil.copytree(FIXTURES / "cmake", tmp_path / "my project"), tmp_path / "my build"
+    run(need("cmake"), "-S", source, "-B", build, "-G", generator, f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}")
+
+    def factor_after_building():
+        assert "Building the kernels" in run("cmake", "--build", build)
+        again = run("cmake", "--build", build)
+        assert "Building" not in again and "Linking" not in again
+        separate = KernelMeta(build / "separate")
+        assert run(build / "list_kernels") == "".join(f"{name} {separate[name].sha256}\n" for name in separate)
+        return manager.load(KernelMeta(build / "kernel_meta")["ops"], "scale_double")(np.ones(1))[0]
+
+    assert factor_after_building() == 2
+    write_all(source, {"kernels/include/factor.h": "#define FACTOR 3"})
+    assert factor_after_building() == 3
+    write_all(source, {"kernels/factor.h": "#define FACTOR 4"})
+    assert factor_after_building() == 4
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(FIXTURES / "setuptools", tmp_path / "project")
+
+
+def backend(project, hook, **options):
+    """Call the build backend as pip does."""
+    script = f"from setuptools import build_meta; build_meta.{hook}({str(project.parent / hook)!r})"
+    output = run(sys.executable, "-c", script, cwd=project, **options)
+    return output if options else next((project.parent / hook).iterdir())
+
+
+USE = "import example_ops, numpy; print(example_ops.kernels['scale_double'](numpy.ones(2)))"
+
+
+def test_wheel_built_from_the_sdist_holds_the_kernels_and_is_tagged(project, tmp_path):
+    with tarfile.open(backend(project, "build_sdist")) as sdist:
+        sdist.extractall(tmp_path / "unpacked", filter="data")
+    wheel = backend(tmp_path / "unpacked/example_ops-1.0", "build_wheel")
+    assert wheel.name == f"example_ops-1.0-py3-none-{sysconfig.get_platform().replace('-', '_')}.whl"
+    with zipfile.ZipFile(wheel) as archive:
+        assert b"Root-Is-Purelib: false" in archive.read("example_ops-1.0.dist-info/WHEEL")
+        assert sorted(name for name in archive.namelist() if name.startswith("example_ops/")) == [
+            "example_ops/__init__.py",
+            "example_ops/kernel_meta/ops.json",
+            "example_ops/kernel_meta/ops.so",
+        ]
+        archive.extractall(tmp_path / "installed")
+    assert run(sys.executable, "-c", USE, cwd=tmp_path / "installed") == "[2. 2.]\n"
+
+
+def test_editable_install_builds_in_place(project):
+    backend(project, "build_editable")
+    assert run(sys.executable, "-c", USE, cwd=project) == "[2. 2.]\n"
+
+
+def test_wheel_of_gpu_kernels_is_for_any_platform(project, need):
+    need("nvcc")
+    shutil.copy(FIXTURES / "cuda/relu.cu", project / "kernels")
+    manifest = '[[kernel]]\nsource = "relu.cu"\nentry = "relu_kernel0"\narch = "sm_80"'
+    settings = (project / "pyproject.toml").read_text().replace('link = "ops"', "")
+    write_all(project, {"kernels/kernels.toml": manifest, "pyproject.toml": settings})
+    wheel = backend(project, "build_wheel")
+    assert wheel.name == "example_ops-1.0-py3-none-any.whl"
+    assert "example_ops/kernel_meta/relu.cubin" in zipfile.ZipFile(wheel).namelist()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("kernels/scale.c", "FACTOR *", "OOPS *", "OOPS"),
+        (
+            "pyproject.toml",
+            "manifest =",
+            "manifets =",
+            "[tool.kcache]: unknown key 'manifets'; did you mean 'manifest'",
+        ),
+    ],
+)
+def test_mistake_fails_the_build_with_its_cause(project, file, old, new, message):
+    write_all(project, {file: (project / file).read_text().replace(old, new)})
+    output = backend(project, "build_wheel", status=1)
+    assert message in output and "Traceback" not in output
