@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	"$(BIN)/python" benchmarks/first_hit.py
 	"$(BIN)/python" benchmarks/insert.py
+	"$(BIN)/python" benchmarks/builds.py
 
 stress: $(VENV)/.installed-dev
 	"$(BIN)/python" benchmarks/stress.py

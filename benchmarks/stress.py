@@ -177,7 +177,9 @@ class KillTrial:
             KernelCache(root).prune()
             statuses = [verdict.status for verdict in KernelMeta(root).scan()]
             counts["damaged"] += statuses.count("damaged")
-            state = [path for path in Path(root, ".kcache").rglob("*.*") if path.name != "tally.json"]
+            state = [
+                path for path in Path(root, ".kcache").rglob("*.*") if path.name not in ("tally.json", "CACHEDIR.TAG")
+            ]
             counts["left over"] += statuses.count("litter") + len(state)
         summary = ", ".join(f"{number} {name}" for name, number in counts.items())
         return f"{kills:,} kills, {sum(self.answers):,} answers: {summary}", not any(counts.values())

@@ -19,7 +19,7 @@ from .targets import open_cache
 def stats(directory: str | None, as_json: bool, prometheus: bool, zero: bool) -> None:
     """Show the cache's size, hits and misses.
 
-    The counts are those of every process that has used the directory.
+    The counts are those of every process that has used the directory and may write there.
 
     \b
     Example:

@@ -79,6 +79,8 @@ def _report(result: "Pruned", dry_run: bool, as_json: bool) -> None:
         for reason in result.problems.values():
             complain(reason)
     if result.foreign:
-        complain(f"kept {count(result.foreign, 'kernel')} that kcache did not write; --force deletes those too")
+        complain(
+            f"kept {count(result.foreign, 'kernel')} that kcache is not known to have written; --force deletes them"
+        )
     if result.problems or result.foreign:
         raise SystemExit(1)

@@ -92,7 +92,11 @@ def never_build():
 def files_in(folder):
     """The relative path of each file, apart from the cache's tag, tally and remembered hashes."""
     paths = (str(path.relative_to(folder)) for path in Path(folder).rglob("*") if not path.is_dir())
-    return sorted(path for path in paths if not path.startswith(("CACHEDIR.TAG", ".kcache/tally", ".kcache/hashes")))
+    return sorted(
+        path
+        for path in paths
+        if not path.startswith(("CACHEDIR.TAG", ".kcache/CACHEDIR.TAG", ".kcache/tally", ".kcache/hashes"))
+    )
 
 
 def compile_c(source, *flags, compiler="cc", suffix=".c"):

@@ -162,6 +162,20 @@ def test_failed_build_frees_the_lock_and_stores_nothing(cache, root, error, warn
     assert Child(lambda: KernelCache(root, lock_timeout=0, strict=True).get_or_build(KEY, make_pack).name).result()
 
 
+def test_waiters_do_not_queue_for_a_kernel_that_cannot_be_stored(root):
+    """After two holders have failed to store it, the rest build side by side."""
+    started, barrier = FORK.Value("i"), FORK.Barrier(3)
+
+    def build():
+        with started.get_lock():
+            started.value += 1
+            is_late = started.value > 2
+        time.sleep(0.5) if not is_late else barrier.wait(PATIENCE)
+        return make_pack(bytes(5000))
+
+    assert together(5, lambda _: len(KernelCache(root, max_size=1000).get_or_build(KEY, build).binary)) == [5000] * 5
+
+
 def test_cache_works_in_forked_children_and_counts_each_hit_once(cache, tmp_path):
     cache.insert(KEY, make_pack())
     assert cache.search(KEY)
@@ -220,7 +234,7 @@ def test_hit_takes_no_lock_and_writes_nothing(cache, root):
     cache.insert(KEY, make_pack())
     with at_each_file_call(root, lambda *_: None) as calls:
         cache.get_or_build(KEY, never_build)
-    assert calls == ["open", "pread", "close"] * 2
+    assert calls == ["open", "pread", "fstat", "close", "open", "pread", "close"]
 
 
 def test_state_folder_may_be_deleted_at_any_moment(root):

@@ -141,6 +141,18 @@ def test_directory_deleted_while_in_use(root, warnings, moment):
     assert (root / "CACHEDIR.TAG").exists()
 
 
+def test_link_to_purged_scratch_space_recovers(root, tmp_path):
+    root.symlink_to(tmp_path / "scratch/kcache")
+    assert KernelCache(root, strict=True).get_or_build(KEY, build).path
+
+
+def test_relative_path_from_a_deleted_working_directory(tmp_path, monkeypatch, warnings):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert (tag_of(KernelCache("cache").get_or_build(KEY, build)), len(warnings())) == ("right", 1)
+
+
 def test_closing_does_not_bring_a_deleted_directory_back(root):
     with KernelCache(root) as cache:
         cache.insert(KEY, build())
@@ -265,11 +277,23 @@ def test_cache_filled_by_root_is_readable_by_another_user(shared, warnings, capl
     assert as_user(5001, 0o022, job) == ("root's", ["right"] * 3, 1)
 
 
+def test_rejected_entry_that_cannot_be_deleted_does_not_come_back(shared):
+    root, as_user = shared
+    as_user(0, 0o022, lambda: KernelCache(root).insert(KEY, tagged_pack("rejected")).name)
+
+    def job():
+        cache = KernelCache(root)
+        return cache.invalidate(KEY, cache.search(KEY)), tag_of(cache.get_or_build(KEY, build)), cache.search(KEY)
+
+    assert as_user(5001, 0o022, job) == (False, "right", None)
+
+
 def test_group_shares_a_setgid_directory(shared):
     root, as_user = shared
     root.mkdir()
     os.chown(root, 0, 5000)
     root.chmod(0o2770)
+    as_user(0, 0o022, lambda: KernelCache(root).remove(KernelCache(root).insert("by_root", build()).name))
     as_user(5001, 0o007, lambda: [cut_binary(cache := KernelCache(root)), cache.insert(KEYS[0], build()).name])
 
     def repair_and_evict():
@@ -280,6 +304,6 @@ def test_group_shares_a_setgid_directory(shared):
         stats = cache.stats()
         return stats["repairs"], stats["evictions"], stats["not_stored"], stats["stores"]
 
-    assert as_user(5002, 0o007, repair_and_evict) == (1, 2, 0, 4)
+    assert as_user(5002, 0o007, repair_and_evict) == (1, 2, 0, 5)
     assert as_user(5001, 0o007, lambda: tag_of(KernelCache(root, strict=True).search(KEYS[1]))) == "right"
     assert {path.stat().st_gid for path in root.rglob("*")} == {5000}

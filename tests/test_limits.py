@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 import pytest
-from processes import FORK, Child, at_each_file_call, together
-from support import files_in, make_pack, write_pair
+from processes import FORK, Child, at_each_file_call, kill_self, together
+from support import files_in, make_pack, write_all, write_pair
 
 from kernel_cache import ArgumentError, KernelCache, KernelCacheError, KernelKey, KernelMeta
-from kernel_cache.store import counters, limits
+from kernel_cache.store import limits
 from kernel_cache.store.locks import EntryLock
 
 
@@ -52,11 +52,96 @@ def test_least_recently_used_go_first(root):
     assert cache.stats()["evictions"] == 3
 
 
-def test_process_that_only_hits_marks_its_entries_now_and_then(root, monkeypatch):
+def test_job_that_hits_and_is_killed_has_still_marked_its_entries(root):
+    fill(KernelCache(root), range(2))
+    Child(lambda: kill_self(cache := KernelCache(root), cache.search(key(0)))).result()
+    assert KernelCache(root).prune(max_age="1 hour").removed == [key(1).name]
+
+
+def test_layers_and_other_caches_inside_the_directory_are_left_alone(root):
+    cache = KernelCache(root, max_entries=5, layers=[root / "base"])
+    fill(cache, [100])
+    (root / "base").mkdir()
+    for inner in ("base", "team/cache"):
+        fill(KernelCache(root / inner), range(3))
+    fill(cache, range(10, 30))
+    cache.clear(force=True)
+    assert present(root / "base", range(3)) == present(root / "team/cache", range(3)) == [0, 1, 2]
+
+
+def test_saved_info_counts_towards_the_limit(root):
+    cache = KernelCache(root, max_size=100_000)
+    for number in range(30):
+        cache.save_info(key(number), "x" * 10_000)
+        fill(cache, [number])
+    assert cache.stats()["bytes"] <= 100_000
+
+
+def test_limit_holds_after_pruning_what_was_copied_in(root, tmp_path):
+    cache = KernelCache(root, max_entries=10)
+    fill(cache, [0])
+    fill(KernelCache(tmp_path / "other"), range(100, 150))
+    shutil.copytree(tmp_path / "other", root, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".kcache"))
+    cache.prune()
+    fill(cache, range(1, 20))
+    assert cache.stats()["entries"] <= 10
+
+
+def test_oversized_pair_written_in_place_evicts_nothing(root, warnings):
+    cache = KernelCache(root, max_size=10_000)
+    fill(cache, range(3))
+    write_pair(root, "big", bytes(50_000))
+    assert len(cache.insert("big").binary) == 50_000
+    assert (present(root, range(3)), len(warnings())) == ([0, 1, 2], 1)
+
+
+def test_default_limit_outlives_rm_star(cache, root):
+    fill(cache, [0])
+    for path in root.glob("[!.]*"):
+        path.unlink()
+    assert cache.stats()["max_size"] == 10 << 30
+
+
+def test_json_beside_a_file_of_its_stem_is_not_thereby_a_kernel(root):
+    cache = KernelCache(root, max_entries=2)
+    fill(cache, [0])
+    mine = {
+        "weights.json": '{"kcache": "0.1", "sha256": "00"}',
+        "data.json": '{"url": "x", "sha256": "00"}',
+        "cfg.json": '// mine\n{"debug": true}',
+        "model.json": '{"vocabulary": "' + "x" * (5 << 20) + '"}',
+    }
+    write_all(root, mine | dict.fromkeys(["weights.bin", "data.bin", "cfg.so", "model.bin"], "mine"))
+    before = [name for name in files_in(root) if not name.startswith("k_")]
+    fill(cache, range(1, 5))
+    cache.prune(damaged=True, force=True)
+    cache.clear(force=True)
+    assert files_in(root) == before
+
+
+def test_clear_frees_a_disk_too_full_for_a_folder(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_pair(tmp_path)
+    monkeypatch.setattr(os, "mkdir", full)
+    assert (KernelCache(tmp_path).clear(force=True).removed, files_in(tmp_path)) == (["add"], [])
+
+
+def test_clearing_does_not_fail_a_writer(root):
+    done = FORK.Event()
     fill(KernelCache(root), [0])
-    monkeypatch.setattr(counters, "_TOUCH_INTERVAL_SECONDS", -1)
-    reader = KernelCache(root)
-    assert [os.stat(reader.search(key(0)).path).st_mtime > 2000 for _ in range(2)] == [False, True]
+
+    def work(worker):
+        cache = KernelCache(root, strict=True)
+        try:
+            while worker and not done.is_set():
+                cache.clear()
+            return worker or all(cache.get_or_build(f"a/k{number}", make_pack).path for number in range(300))
+        finally:
+            done.set()
+
+    assert together(2, work) == [True, 1]
 
 
 @pytest.mark.parametrize("limit", [{"max_entries": 100}, {"max_size": 1_000_000}])
@@ -105,7 +190,6 @@ def test_running_count_follows_every_kind_of_change(cache, root, tmp_path):
     cache.remove(key(2))
     write_pair(root, "adopted")
     cache.insert("adopted")
-    cache.prune(max_entries=4)
     stats = cache.stats()
     assert limits._usage(cache._counters.totals()) == (stats["bytes"], stats["entries"])
 
@@ -234,6 +318,7 @@ def test_prune_with_no_rule_applies_the_limits(root):
 
 
 def test_prune_damaged(cache, root):
+    cache.insert(key(1), make_pack(suffix=".spv"))
     fill(cache, range(5))
     os.truncate(root / f"{key(0).name}.o", 1)
     os.truncate(root / f"{key(1).name}.json", 0)
@@ -266,7 +351,7 @@ def test_clear_needs_force_for_foreign_kernels_and_keeps_what_it_does_not_know(t
     assert (sorted(dry[:-1]), files_in(folder)) == (["chip/add", "cut", "linked", "x"], before)
     result = kcache("--dir", folder, "clear", status=1)
     assert result.stdout.startswith("removed 1 entry")
-    assert result.stderr == "kcache: kept 3 kernels that kcache did not write; --force deletes those too\n"
+    assert result.stderr == "kcache: kept 3 kernels that kcache is not known to have written; --force deletes them\n"
     assert kcache("--dir", folder, "prune", "--damaged", "--force").stdout.startswith("removed 1 entry")
     assert kcache("--dir", folder, "clear", "--force").stdout.startswith("removed 2 entries")
     assert files_in(folder) == unknown

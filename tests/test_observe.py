@@ -35,6 +35,13 @@ def test_wrong_variable_is_named(monkeypatch, variable, value):
         KernelCache()
 
 
+def test_one_bad_value_in_the_file_leaves_the_others_in_force(root, warnings):
+    root.mkdir()
+    (root / "kcache.toml").write_text('lock_timeout = "soon"\nmax_entries = 5')
+    assert KernelCache(root).stats()["max_entries"] == 5
+    assert "kcache.toml: lock_timeout: 'soon' is not a duration" in warnings()[0]
+
+
 def test_layer_in_the_file_is_relative_to_the_directory(root, tmp_path):
     write_pair(tmp_path / "base")
     root.mkdir()

@@ -135,8 +135,8 @@ def rewrite(path, **changes):
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 FAULTS = {
     "add.json: the JSON is cut short after 100 bytes": lambda j, o: j.write_bytes(j.read_bytes()[:100]),
-    "add.json: not valid JSON: Expecting ',' delimiter at line 1": lambda j, o: j.write_text('{"a": 1 "b": 2}'),
-    "add.json: not valid JSON: byte 7 is not UTF-8": lambda j, o: j.write_bytes(b'{"a": "\xe9t\xe9"}'),
+    "add.json: not valid JSON: Expecting ',' delimiter at line 1": lambda j, o: j.write_text('{"magic": 1 "b": 2}'),
+    "add.json: not valid JSON: byte 11 is not UTF-8": lambda j, o: j.write_bytes(b'{"magic": "\xe9t\xe9"}'),
     "add.json: the file is empty": lambda j, o: j.write_bytes(b""),
     "add.json: the file holds only zeros": lambda j, o: j.write_bytes(bytes(300)),
     "add.json: the file is a Git LFS pointer": lambda j, o: j.write_bytes(LFS_POINTER),

@@ -1,6 +1,7 @@
 """Reading an entry of any dialect with every check, and naming the cause when one fails."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,10 +14,10 @@ from kernel_cache.pack.diagnose import describe_mismatch
 from kernel_cache.pack.enums import Dialect
 from kernel_cache.pack.files import MAX_BINARY_BYTES, MAX_JSON_BYTES, read_file, read_start
 from kernel_cache.pack.json_info import KernelJsonInfo, Needs
-from kernel_cache.pack.jsonio import parse_json
+from kernel_cache.pack.jsonio import CUT_SHORT, parse_json
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_file_name
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.request import akg_args, akg_cpu_features, read_info
+from kernel_cache.pack.request import akg_args, akg_cpu_features, has_our_info, read_info
 from kernel_cache.pack.seal import MEMBER, check_seal
 
 _KERNEL_KEYS = frozenset(
@@ -62,13 +63,14 @@ def read_document(path: str) -> tuple[bytes, dict[str, Any]]:
         raw = read_file(path, MAX_JSON_BYTES)
         document = parse_json(raw, path)
     except DamagedError as error:
-        if _has_binary(path) or _starts_like_a_kernel(path):
+        if _was_a_kernels(path, is_cut_short=CUT_SHORT in str(error)):
             raise
         os.stat(path)  # if a writer has just removed the entry, it is absent
         raise NotAKernelError(str(error)) from None
     if isinstance(document, dict):
-        signs = len(_KERNEL_KEYS.intersection(document)) + ("sha256" in document) + (MEMBER in document)
-        if signs > 1 or (signs == 1 and _has_binary(path)):
+        signs = len(_KERNEL_KEYS.intersection(document)) + isinstance(document.get(MEMBER), dict)
+        # Plenty of other JSON has a sha256, so that alone is no sign.
+        if signs > 1 or (signs == 1 and ("sha256" in document or _has_binary(path))):
             return raw, document
     raise NotAKernelError(f"{path}: is JSON, but not a kernel's: it does not name a kernel and its binary")
 
@@ -226,6 +228,10 @@ def _has_binary(path: str) -> bool:
     return any(base + suffix != path and os.path.lexists(base + suffix) for suffix in BINARY_SUFFIXES)
 
 
-def _starts_like_a_kernel(path: str) -> bool:
-    start = read_start(path, 1024).replace(b"\0", b"")  # the zeros of UTF-16 and UTF-32
-    return any(b'"%s"' % key in start for key in (b"kernelName", b"binFileName", b"blockIdx.x"))
+def _was_a_kernels(path: str, is_cut_short: bool) -> bool:
+    """For JSON that cannot be parsed: it has a kernel's keys, or a binary and nothing to say otherwise."""
+    start = read_start(path, 4096).replace(b"\0", b"")  # the zeros of UTF-16 and UTF-32
+    keys = {key.decode() for key in re.findall(rb'"([\w.]+)"\s*:', start)}
+    if keys & {"kernelName", "binFileName", "blockIdx.x"} or has_our_info(os.path.splitext(path)[0]):
+        return True
+    return (is_cut_short or not keys or bool(keys & _KERNEL_KEYS)) and _has_binary(path)

@@ -9,6 +9,7 @@ from kernel_cache.errors import DamagedError
 from kernel_cache.pack.diagnose import recognise_damage
 
 MAX_DEPTH = 64
+CUT_SHORT = "the JSON is cut short"
 
 _DIGITS_AND_SEPARATORS = bytes.maketrans(b"123456789:,[-\t\r\n", b"000000000       ")
 _LONG_INTEGER = b" " + b"0" * 19
@@ -68,7 +69,7 @@ def _too_deep(path: str) -> DamagedError:
 def _describe_failure(raw: bytes, error: ValueError) -> str:
     if cause := recognise_damage(raw):
         return cause
-    cut_short = f"the JSON is cut short after {len(raw):,} bytes; its writer stopped or is still writing"
+    cut_short = f"{CUT_SHORT} after {len(raw):,} bytes; its writer stopped or is still writing"
     if isinstance(error, UnicodeDecodeError):
         if error.reason in ("unexpected end of data", "truncated data"):
             return cut_short

@@ -39,6 +39,7 @@ class KernelPack:
         "_raw",
         "_sha256",
         "_suffix",
+        "_used_at",
     )
 
     def __init__(
@@ -62,6 +63,7 @@ class KernelPack:
         self._suffix = suffix
         self._files = files
         self._json_info = json_info
+        self._used_at = 0.0  # the modification time of its JSON, which eviction goes by
         self._metadata: Mapping[str, Any] | None = None
 
     @classmethod

@@ -1,12 +1,13 @@
 """The tensors that a kernel was compiled for, from its `.info` file or its `supportInfo`."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, DamagedError
-from kernel_cache.pack.files import MAX_JSON_BYTES, read_file
+from kernel_cache.pack.files import MAX_JSON_BYTES, read_file, read_start
 from kernel_cache.pack.jsonio import parse_json
 from kernel_cache.pack.signature import Signature
 
@@ -41,6 +42,14 @@ def read_info(json_path: str | None) -> Mapping[str, Any]:
     with suppress(DamagedError):
         return _mapping(parse_json(read_info_bytes(json_path) or b"{}", ""))
     return {}
+
+
+def has_our_info(base: str) -> bool:
+    """Whether the `.info` at `base` is the one that kcache writes for the key of that name."""
+    with suppress(OSError):
+        start = re.match(rb'\{"label":".*?","key":"([0-9a-f]{32})', read_start(base + ".info", 2048))
+        return start is not None and base.endswith("_" + start[1].decode())
+    return False
 
 
 def tensors_of(info: Mapping[str, Any], metadata: Mapping[str, Any]) -> list[Tensor]:

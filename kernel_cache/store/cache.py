@@ -73,7 +73,7 @@ class KernelCache:
         if settings.directory is None:
             self._reporter.trouble(KernelCacheError(NO_HOME), "nothing is cached")
         elif settings.file_error is not None:
-            self._reporter.trouble(settings.file_error, "its settings are not in force")
+            self._reporter.trouble(settings.file_error, "going on without that, and without the default limit")
 
     @property
     def path(self) -> str | None:
@@ -255,7 +255,9 @@ class KernelCache:
     def _directory(self) -> "Directory":
         from kernel_cache.store.directory import Directory
 
-        return Directory(self._settings.require_directory(), private=self._settings.is_per_user)
+        return Directory(
+            self._settings.require_directory(), private=self._settings.is_per_user, layers=self._settings.layers
+        )
 
     @cached_property
     def _writer(self) -> "Writer":
@@ -303,6 +305,8 @@ class KernelCache:
             return request.sealed(None)
         self._lookup.forget(name)
         stored = self._writer.store(request).pack
+        if self._lookup.is_rejected(stored) and stored != pack:
+            return request.sealed(None)  # the rejected entry could not be deleted, and it must not win
         self._lookup.accept(stored)
         return stored
 

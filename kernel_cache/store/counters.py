@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from time import monotonic
+from time import time
 
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.tally import Tally
 
 TIER_DIRECTORY, TIER_LAYER, TIER_MEMORY = "hits.directory", "hits.layer", "hits.memory"
-_TOUCH_INTERVAL_SECONDS = 60.0
+_FRESH_SECONDS = 600.0
 
 _live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
 
@@ -34,7 +34,7 @@ class Counters:
         self._flushed: dict[str, int] = {}
         self._used: dict[str, None] = {}
         self._flushing = threading.RLock()
-        self._next_touch = 0.0
+        self._flushes_at_exit = False
 
     def add(self, name: str, amount: int = 1) -> None:
         self._counts[name] += amount
@@ -54,12 +54,14 @@ class Counters:
             if type(saved) is int:
                 counts["saved_ms"] += saved
             if pack._path and (tier is TIER_DIRECTORY or (tier is TIER_MEMORY and self._owns(pack._path))):
-                self._used[pack._path] = None
-        if monotonic() > self._next_touch:
-            # A process that only ever hits must still keep its entries from looking unused.
-            if self._next_touch:
-                self._touch_used()
-            self._next_touch = monotonic() + _TOUCH_INTERVAL_SECONDS
+                # A job that is killed never flushes, so an entry that looks long unused is marked at once.
+                if time() - pack._used_at < _FRESH_SECONDS:
+                    self._used[pack._path] = None
+                else:
+                    pack._used_at = time()
+                    self._touch([pack._path])
+        if not self._flushes_at_exit:
+            self._flushes_at_exit = True
             _flush_when_worker_ends(os.getpid())
 
     def has_hit_directory(self) -> bool:
@@ -79,7 +81,8 @@ class Counters:
 
     def flush(self, assigned: Mapping[str, int] | None = None) -> dict[str, int]:
         """Write what is pending, set the numbers in `assigned`, and return the shared totals."""
-        self._touch_used()
+        used, self._used = self._used, {}
+        self._touch(list(used))
         with self._flushing:
             pending = self.pending()
             if self._tally is None or not self._writable or not (pending or assigned):
@@ -98,13 +101,11 @@ class Counters:
     def _owns(self, path: str) -> bool:
         return path.startswith(f"{self._directory}/")
 
-    def _touch_used(self) -> None:
+    def _touch(self, paths: list[str]) -> None:
         """Eviction goes by the modification time of an entry's JSON."""
-        used, self._used = self._used, {}
-        if self._writable:
-            for path in list(used):
-                with suppress(OSError):
-                    os.utime(path)
+        for path in paths if self._writable else ():
+            with suppress(OSError):
+                os.utime(path)
 
 
 @cache

@@ -15,9 +15,10 @@ Either way a writer that dies leaves a JSON under `.kcache/tmp`, which tells `sw
 Every method may raise OSError; the callers decide what that means.
 """
 
+import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from kernel_cache.errors import NotAKernelError
@@ -25,9 +26,13 @@ from kernel_cache.pack.files import read_start
 from kernel_cache.pack.names import FILES_SUFFIX, MAX_NAME_BYTES
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.entry_files import Author, entry_files, guess_entry_files, size_on_disk
-from kernel_cache.store.tally import STATE_FOLDER
+from kernel_cache.store.settings import SETTINGS_FILE
+from kernel_cache.store.tally import STATE_FOLDER, share_like
 
+_FOLDER_ATTEMPTS = 4
 TAG_FILE = "CACHEDIR.TAG"
+# Either will do: `rm -rf DIR/*` takes the first, and `.kcache` may be deleted too.
+_TAG_PATHS = (TAG_FILE, f"{STATE_FOLDER}/{TAG_FILE}")
 _TAG = (
     b"Signature: 8a477f597d28d172789f06886806bc55\n"
     b"# kcache created this directory. Backup tools may skip it: https://bford.info/cachedir/\n"
@@ -35,12 +40,13 @@ _TAG = (
 
 
 class Directory:
-    def __init__(self, root: str, *, private: bool = False, tagged: bool = True) -> None:
+    def __init__(self, root: str, *, private: bool = False, tagged: bool = True, layers: Iterable[str] = ()) -> None:
         self.root = root
         self.temporary_folder = os.path.join(root, STATE_FOLDER, "tmp")
         self.lock_folder = os.path.join(root, STATE_FOLDER, "locks")
         self._private = private
         self._tagged = tagged
+        self._layers = tuple(layers)
 
     def base(self, name: str) -> str:
         """The path of an entry's files, without a suffix."""
@@ -48,22 +54,30 @@ class Directory:
 
     def is_ours(self) -> bool:
         """Whether kcache created the directory, so that whatever is in it is cache."""
-        with suppress(OSError):
-            return self._private or b"kcache" in read_start(os.path.join(self.root, TAG_FILE), 512)
-        return False
+        return self._private or any(_is_our_tag(os.path.join(self.root, path)) for path in _TAG_PATHS)
+
+    def is_another_cache(self, folder: str) -> bool:
+        """Whether a subfolder is a layer, or a cache with limits of its own."""
+        path = self.base(folder)
+        if any(os.path.lexists(os.path.join(path, name)) for name in (TAG_FILE, SETTINGS_FILE)):
+            return True
+        return any(os.path.realpath(path) == os.path.realpath(layer) for layer in self._layers)
 
     def create(self) -> None:
         """Make the directory if it is not there. It appears with its tag, or not at all."""
         if os.path.isdir(self.root):
             return
-        parent, name = os.path.split(self.root)
+        target = os.path.realpath(self.root)  # a link may lead to scratch space that has been purged
+        parent, name = os.path.split(target)
         os.makedirs(parent, exist_ok=True)
         draft = os.path.join(parent, f".{name[:40]}.{_unique()}")
         try:
             os.mkdir(draft, 0o700 if self._private else 0o777)
             if self._tagged:
-                _write_new(os.path.join(draft, TAG_FILE), _TAG)
-            os.rename(draft, self.root)
+                os.mkdir(os.path.join(draft, STATE_FOLDER))
+                for path in _TAG_PATHS:
+                    _write_new(os.path.join(draft, path), _TAG)
+            os.rename(draft, target)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             if not os.path.isdir(self.root):
@@ -71,7 +85,24 @@ class Directory:
 
     def make_folder(self, path: str) -> None:
         self.create()
-        os.makedirs(path, exist_ok=True)
+        state = folder = os.path.join(self.root, STATE_FOLDER)
+        if not path.startswith(state + "/"):
+            return os.makedirs(path, exist_ok=True)
+        for part in ("", *path[len(state) + 1 :].split("/")):
+            with suppress(FileExistsError):
+                os.mkdir(folder := os.path.join(folder, part))
+                share_like(self.root, folder)
+        return None
+
+    def in_its_folder(self, path: str, make: Callable[[], object]) -> None:
+        """Call `make`, creating the folder of `path` if need be. Somebody may be deleting that folder."""
+        for _ in range(_FOLDER_ATTEMPTS):
+            with suppress(FileNotFoundError):
+                make()
+                return
+            with suppress(FileNotFoundError):
+                self.make_folder(os.path.dirname(path))
+        make()
 
     def write_file(self, relative_path: str, data: bytes) -> None:
         """Create or replace one file in one step."""
@@ -123,7 +154,12 @@ class Directory:
         paths = [path for path in files.paths if not (keep_info and path == base + ".info")]
         size = size_on_disk([base + ".json", *paths]) if files.author is Author.KCACHE else 0
         with self._drafts(name) as drafts:
-            self._rename(base + ".json", drafts.reserve("json"))
+            try:
+                self._rename(base + ".json", drafts.reserve("json"))
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                os.unlink(base + ".json")  # a full disk is just when deleting must work
             delete_files(base, paths)
         return size
 
@@ -143,11 +179,7 @@ class Directory:
 
     def _link(self, draft: str, path: str) -> bool:
         try:
-            try:
-                os.link(draft, path)
-            except FileNotFoundError:
-                self.make_folder(os.path.dirname(path))
-                os.link(draft, path)
+            self.in_its_folder(path, lambda: os.link(draft, path))
         except OSError:
             # Either the name is taken, or this file system has no hard links.
             if os.path.lexists(path):
@@ -160,8 +192,7 @@ class Directory:
             os.rename(source, path)
         except FileNotFoundError:
             os.lstat(source)
-            self.make_folder(os.path.dirname(path))
-            os.rename(source, path)
+            self.in_its_folder(path, lambda: os.rename(source, path))
 
     @contextmanager
     def _drafts(self, name: str) -> Iterator["_Drafts"]:
@@ -186,11 +217,7 @@ class _Drafts:
 
     def write(self, role: str, data: bytes) -> str:
         path = self.reserve(role)
-        try:
-            _write_new(path, data)
-        except FileNotFoundError:
-            self._directory.make_folder(os.path.dirname(path))
-            _write_new(path, data)
+        self._directory.in_its_folder(path, lambda: _write_new(path, data))
         return path
 
     def forget(self, *moved: str) -> None:
@@ -214,6 +241,12 @@ def delete_files(base: str, paths: Iterable[str]) -> None:
         if path.startswith(f"{base}{FILES_SUFFIX}/"):
             with suppress(OSError):
                 os.rmdir(base + FILES_SUFFIX)
+
+
+def _is_our_tag(path: str) -> bool:
+    with suppress(OSError):
+        return b"kcache" in read_start(path, 512)
+    return False
 
 
 def _write_new(path: str, data: bytes) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from glob import escape, glob
 from typing import Any
 
 from kernel_cache.errors import DamagedError, NewerFormatError
@@ -13,6 +14,7 @@ from kernel_cache.pack.careful import binary_names, listed_files, read_document
 from kernel_cache.pack.files import read_start
 from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_suffix
+from kernel_cache.pack.request import has_our_info
 from kernel_cache.pack.seal import MEMBER, check_seal, is_untouched
 
 
@@ -57,20 +59,15 @@ def guess_entry_files(base: str, json_path: str) -> EntryFiles:
         text = read_start(json_path, 1 << 16)
     named = [suffix.decode() for suffix in re.findall(rb'"(?:binFileSuffix|suffix)"\s*:\s*"(\.\w+)"', text)]
     binaries = _existing(base, filter(is_suffix, named)) or _existing(base, BINARY_SUFFIXES)
+    is_keyed = has_our_info(base)
+    if is_keyed and not binaries:  # nobody else has a file of such a name, whatever its suffix
+        binaries = [path for path in glob(escape(base) + ".*") if is_suffix(path[len(base) :])]
     labels: list[str] = []
     with suppress(OSError):
         labels = os.listdir(base + FILES_SUFFIX)
-    author = Author.KCACHE if b'"%s"' % MEMBER.encode() in text or has_our_info(base) else Author.UNKNOWN
+    author = Author.KCACHE if is_keyed or re.search(rb'"kcache"\s*:\s*\{', text) else Author.UNKNOWN
     binary = binaries if len(binaries) == 1 else []
     return EntryFiles(author, (base + ".info", *_further_files(base, labels), *binary))
-
-
-def has_our_info(base: str) -> bool:
-    """Whether the `.info` at `base` is the one that kcache writes for the key of that name."""
-    with suppress(OSError):
-        start = re.match(rb'\{"label":".*?","key":"([0-9a-f]{32})', read_start(base + ".info", 2048))
-        return start is not None and base.endswith("_" + start[1].decode())
-    return False
 
 
 def size_on_disk(paths: Iterable[str]) -> int:

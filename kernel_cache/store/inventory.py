@@ -24,7 +24,7 @@ class Item:
 
 def take_inventory(directory: Directory) -> list[Item]:
     """Every entry that can be read, least recently used first. No binary is read."""
-    listing = list_tree(directory.root)
+    listing = list_tree(directory.root, directory.is_another_cache)
     # A record's bytes count as those of its newest entry.
     record_sizes: dict[str, int] = {}
     for record in listing.records:

@@ -93,7 +93,7 @@ class Limiter:
             return not os.path.lexists(self._directory.base(item.name) + ".json")
 
         # If the tally overstated the cache, evict all the same: the next scan could be due at once.
-        if _exceeds((size, count), limits) or ("counted_at" in before and _exceeds(_usage(before), limits)):
+        if _exceeds((size, count), limits) or (before.get("counted_at") and _exceeds(_usage(before), limits)):
             for item in trim(items, limits[0] * _EVICT_DOWN_TO, limits[1] * _EVICT_DOWN_TO, evict):
                 size, count = size - item.size, count - 1
                 if count % _PUBLISH_EVERY == 0:

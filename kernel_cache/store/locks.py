@@ -59,10 +59,13 @@ class EntryLock:
         return True
 
     def holder(self) -> str:
+        return self.signature().partition("\n")[0] or "an unknown process"
+
+    def signature(self) -> str:
+        """What the holder wrote in the lock's file. It differs for each turn, even of one process."""
         with suppress(OSError):
-            if text := read_start(self._path, 200):
-                return text.decode(errors="replace").strip()
-        return "an unknown process"
+            return read_start(self._path, 300).decode(errors="replace")
+        return ""
 
     def __enter__(self) -> "EntryLock":
         return self
@@ -100,7 +103,8 @@ class EntryLock:
             self._release()
             return False
         with suppress(OSError):
-            os.pwrite(self._descriptor, f"process {os.getpid()} on {os.uname().nodename}\n".encode(), 0)
+            signature = f"process {os.getpid()} on {os.uname().nodename}\n{time.monotonic_ns()}\n"
+            os.pwrite(self._descriptor, os.fsencode(signature), 0)
         return True
 
     def _remember(self, descriptor: int) -> None:

@@ -57,7 +57,7 @@ class Lookup:
                 miss = miss or Miss()
                 # With no key at all, it is a pair that a compiler wrote in place and has yet to insert.
                 miss.note("other_key", found and DamagedError(f"{pack.path}: was built for another key"))
-            elif self._rejected and (pack.path, pack.sha256) in self._rejected:
+            elif self._rejected and self.is_rejected(pack):
                 miss = miss or Miss()
                 miss.note("rejected")
             else:
@@ -90,6 +90,9 @@ class Lookup:
 
     def reject(self, pack: KernelPack) -> None:
         self._rejected.add((pack.path, pack.sha256))
+
+    def is_rejected(self, pack: KernelPack) -> bool:
+        return (pack.path, pack.sha256) in self._rejected
 
     def accept(self, pack: KernelPack) -> None:
         self._rejected.discard((pack.path, pack.sha256))

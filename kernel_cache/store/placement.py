@@ -79,10 +79,10 @@ def place(directory: Directory, request: Request, max_size: float = float("inf")
     """Store a pack unless a good entry has the name. The caller holds the entry's lock, if it can."""
     base = directory.base(request.name)
     for _ in range(_ATTEMPTS):
-        present, broken = _look(base, request)
+        present, broken = _look(directory, request)
         if present is not None:
             if _was_written_in_place(present, request):
-                return _adopt(directory, request, base)
+                return _adopt(directory, request, base, max_size)
             if request.key is not None and present._member().get("key") != request.key.digest:
                 broken = True
             elif _stands(present, request):
@@ -94,20 +94,20 @@ def place(directory: Directory, request: Request, max_size: float = float("inf")
             _check_orphan_may_go(directory, request, base + request.pack.suffix)
         pack = request.sealed(base + ".json")
         info = _info_for(request, base)
-        if (size := stored_size(pack, info)) > max_size:
-            raise TooLargeError(
-                f"{request.name}: is {size:,} bytes, more than the cache's limit of {max_size:,.0f} (max_size)"
-            )
+        # What `save_info` wrote becomes part of the entry now.
+        saved_info = size_on_disk([base + ".info"]) if info is None and present is None else 0
+        _check_size(request, stored_size(pack, info) + saved_info, max_size)
         change = directory.publish(request.name, pack, info, replace=bool(present or broken or orphan))
         if change is not None:
             if present and info is None and request.key is None and (request.pack.path or not present._member()):
                 delete_files(base, [base + ".info"])  # it describes the kernel that was replaced
-            return Placed(pack, True, broken or orphan, *change)
+            return Placed(pack, True, broken or orphan, change[0] + saved_info, change[1])
     return Placed(request.sealed(None))
 
 
-def _look(base: str, request: Request) -> tuple[KernelPack | None, bool]:
-    """The good entry at `base`, if any, and whether a broken one is there."""
+def _look(directory: Directory, request: Request) -> tuple[KernelPack | None, bool]:
+    """The good entry of the name, if any, and whether a broken one is there."""
+    base = directory.base(request.name)
     try:
         return read_pack(base + ".json"), False
     except FileNotFoundError:
@@ -115,7 +115,7 @@ def _look(base: str, request: Request) -> tuple[KernelPack | None, bool]:
     except DamagedError:
         return None, True
     except NotAKernelError:
-        if request.key is not None or (request.owns_name and os.path.lexists(base + request.pack.suffix)):
+        if request.key is not None or (directory.is_ours() and os.path.lexists(base + request.pack.suffix)):
             return None, True
         raise NameTakenError(f"{base}.json: is not a kernel's JSON, so it is not overwritten", False) from None
     except OSError as error:
@@ -145,12 +145,20 @@ def _was_written_in_place(present: KernelPack, request: Request) -> bool:
     return False
 
 
-def _adopt(directory: Directory, request: Request, base: str) -> Placed:
+def _adopt(directory: Directory, request: Request, base: str, max_size: float) -> Placed:
     pack = request.sealed(base + ".json", in_place=True)
+    _check_size(request, stored_size(pack, None), max_size)
     if request.key is not None and not os.path.lexists(base + ".info"):
         directory.write_file(request.name + ".info", request.key._request())
     directory.write_file(request.name + ".json", pack._raw)
     return Placed(pack, True, False, len(pack._raw) + size_on_disk(entry_files(base).paths), 1)
+
+
+def _check_size(request: Request, size: int, max_size: float) -> None:
+    if size > max_size:
+        raise TooLargeError(
+            f"{request.name}: is {size:,} bytes, more than the cache's limit of {max_size:,.0f} (max_size)"
+        )
 
 
 def _await_publisher(base: str, suffix: str) -> bool:

@@ -8,9 +8,10 @@ from math import inf
 
 from kernel_cache.errors import DamagedError, KernelCacheError, explain_os_error, printable
 from kernel_cache.pack.reader import read_pack
+from kernel_cache.pack.request import has_our_info
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.directory import Directory, delete_files
-from kernel_cache.store.entry_files import Author, guess_entry_files, has_our_info, size_on_disk
+from kernel_cache.store.entry_files import Author, guess_entry_files, size_on_disk
 from kernel_cache.store.inventory import Item, remove_dead_records, remove_if_unchanged, take_inventory, trim
 from kernel_cache.store.locks import EntryLock, try_lock
 from kernel_cache.store.scan import list_tree
@@ -38,6 +39,7 @@ class Pruned:
 
 
 def prune(directory: Directory, counters: Counters, rules: PruneRules) -> Pruned:
+    had_state = os.path.isdir(os.path.dirname(directory.lock_folder))
     if not rules.dry_run:
         counters.flush_quietly()  # this process's own hits count as use
         sweep(directory, grace=0)
@@ -46,8 +48,12 @@ def prune(directory: Directory, counters: Counters, rules: PruneRules) -> Pruned
         remove_dead_records(directory)
         if directory.is_ours():
             _remove_empty_folders(directory, result.removed)
-        counters.flush_quietly()
-        directory.tidy()
+        # What went may never have been counted, so have the next insert count again.
+        if result.removed and "counted_at" in counters.totals():
+            with suppress(OSError):
+                counters.flush({"counted_at": 0})
+        if not had_state:
+            directory.tidy()
     return result
 
 
@@ -58,9 +64,13 @@ class _Pruning:
         self._rules = rules
         self._result = Pruned()
         self._now = time.time()
+        self._listing = list_tree(directory.root, directory.is_another_cache)
+        self._damaged: dict[str, bool] = {}
 
     def run(self) -> Pruned:
         rules = self._rules
+        if os.path.lexists(self._directory.root):
+            self._result.problems |= {each.name: str(each.reason) for each in self._listing.unlisted}
         items = [item for item in take_inventory(self._directory) if item.author is not Author.NEWER]
         # In a directory that kcache created, a JSON too damaged to tell is a torn entry of its own.
         ours = {Author.KCACHE, Author.UNKNOWN} if self._directory.is_ours() else {Author.KCACHE}
@@ -86,11 +96,12 @@ class _Pruning:
         return self._now - item.used_ns / 1e9 > self._rules.max_age
 
     def _is_damaged(self, item: Item) -> bool:
-        try:
-            read_pack(self._directory.base(item.name) + ".json")
-        except (OSError, KernelCacheError) as error:
-            return isinstance(error, DamagedError)  # what cannot be read may be perfectly good
-        return False
+        if item.name not in self._damaged:
+            try:
+                read_pack(self._directory.base(item.name) + ".json")
+            except (OSError, KernelCacheError) as error:
+                self._damaged[item.name] = isinstance(error, DamagedError)  # what cannot be read may be good
+        return self._damaged.setdefault(item.name, False)
 
     def _remove(self, item: Item) -> bool:
         if not self._rules.dry_run:
@@ -100,15 +111,13 @@ class _Pruning:
             except OSError as error:
                 self._result.problems[item.name] = printable(explain_os_error(error, item.name))
                 return False
-            if item.author is Author.KCACHE:
-                self._counters.grow(-item.size, -1)
         self._result.removed.append(item.name)
         self._result.bytes += item.size
         return True
 
     def _remove_headless(self) -> None:
         """The files of a keyed entry whose JSON was deleted. Its `.info` shows that they are ours."""
-        for stray in list_tree(self._directory.root).strays:
+        for stray in self._listing.strays:
             name = stray.removesuffix(".info")
             base = self._directory.base(name)
             if name == stray or not has_our_info(base):

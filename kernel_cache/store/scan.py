@@ -1,7 +1,7 @@
 """Walking a directory tree, and giving each file in it a verdict."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -52,7 +52,7 @@ class Listing:
         return self.unlisted + litter
 
 
-def list_tree(root: str) -> Listing:
+def list_tree(root: str, is_left_out: Callable[[str], bool] | None = None) -> Listing:
     """List a tree without reading any file. Links to folders are not followed."""
     listing = Listing()
     pending = [""]
@@ -69,7 +69,7 @@ def list_tree(root: str) -> Listing:
         for name in files:
             if name.rpartition(".")[0] not in stems and name not in ("CACHEDIR.TAG", "kcache.toml"):
                 (listing.records if is_record(name) else listing.strays).append(prefix + name)
-        pending += (f"{prefix}{name}/" for name in folders)
+        pending += (f"{prefix}{name}/" for name in folders if not (is_left_out and is_left_out(prefix + name)))
     listing.names.sort()
     listing.strays.sort()
     return listing

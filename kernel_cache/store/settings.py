@@ -24,6 +24,13 @@ def _parse_layers(value: object) -> tuple[str, ...]:
     raise ArgumentError(f"{brief(value)} is not a list of directories")
 
 
+def _absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:  # the working directory has gone, and using the path will say so
+        return path
+
+
 PARSERS: Mapping[str, Callable[[object], Any]] = {
     "max_size": parse_size,
     "max_entries": parse_count,
@@ -89,7 +96,10 @@ class Settings:
                 if name not in PARSERS:
                     self.ignored += (name,)
                 elif name not in self.sources:
-                    self._set(name, value, SETTINGS_FILE, f"{path}: {name}")
+                    try:
+                        self._set(name, value, SETTINGS_FILE, f"{path}: {name}")
+                    except ArgumentError as error:  # the other settings still hold
+                        self.file_error = self.file_error or error
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
@@ -106,7 +116,7 @@ class Settings:
             raise ArgumentError(f"{blamed}: {error}") from None
         if name == "layers":
             base = str(self.directory) if source == SETTINGS_FILE else ""
-            parsed = tuple(os.path.abspath(os.path.join(base, path)) for path in parsed)
+            parsed = tuple(_absolute(os.path.join(base, path)) for path in parsed)
         setattr(self, name, parsed)
         self.sources[name] = source
 
@@ -114,7 +124,7 @@ class Settings:
         for source, path in (("argument", given), ("KCACHE_DIR", os.environ.get("KCACHE_DIR"))):
             if path:
                 self.sources["dir"] = source
-                return os.path.abspath(os.path.expanduser(path))
+                return _absolute(os.path.expanduser(path))
         for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
             if os.path.isabs(base):
                 return os.path.join(base, "kcache")

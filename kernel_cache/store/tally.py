@@ -6,6 +6,7 @@ its being right: if it is lost or torn, the next insert counts the directory aga
 
 import fcntl
 import os
+import stat
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ _LOCK_WAIT_SECONDS = 0.25
 
 class Tally:
     def __init__(self, directory: str) -> None:
+        self._directory = directory
         self._folder = os.path.join(directory, STATE_FOLDER)
         self._path = os.path.join(self._folder, "tally.json")
 
@@ -38,11 +40,14 @@ class Tally:
         except FileNotFoundError:
             with suppress(FileExistsError):
                 os.mkdir(self._folder)
+                share_like(self._directory, self._folder)
             return self._update(added, assigned)
 
     def _update(self, added: Mapping[str, int], assigned: Mapping[str, int]) -> dict[str, int]:
         with self._opened(os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, fcntl.LOCK_EX) as descriptor:
             before = os.pread(descriptor, _MAX_BYTES, 0)
+            if not before:
+                share_like(self._directory, self._path)
             totals = _parse(before)
             for name, amount in added.items():
                 totals[name] = totals.get(name, 0) + amount
@@ -62,6 +67,16 @@ class Tally:
             with suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
             os.close(descriptor)
+
+
+def share_like(directory: str, path: str) -> None:
+    """Open a piece of shared state to whoever may write the directory. If it followed the umask, one
+    command run with a stricter one would shut the rest of a group out."""
+    with suppress(OSError):
+        outer, own = os.stat(directory).st_mode, os.stat(path).st_mode
+        bits = (0o070 if outer & stat.S_IWGRP else 0) | (0o007 if outer & stat.S_IWOTH else 0)
+        if bits:
+            os.chmod(path, stat.S_IMODE(own) | (bits | outer & stat.S_ISVTX if stat.S_ISDIR(own) else bits & 0o066))
 
 
 def _lock_briefly(descriptor: int, lock: int) -> None:

@@ -34,10 +34,12 @@ def parse_count(value: object) -> int:
 
 def parse_duration(value: object) -> float:
     """Seconds, from `90`, `10m`, `12h`, `30d` or `2w`."""
-    match = re.fullmatch(rf"{_NUMBER}\s*([smhdw]?)", str(value).strip().lower())
+    match = re.fullmatch(
+        rf"{_NUMBER}\s*([smhdw]|(?:sec|second|min|minute|hour|day|week)s?|)", str(value).strip().lower()
+    )
     if match is None:
         raise ArgumentError(f"{brief(value)} is not a duration such as 90s, 10m, 12h or 30d")
-    return float(match[1]) * _SECONDS[match[2]]
+    return float(match[1]) * _SECONDS[match[2][:1]]
 
 
 def parse_bound(value: object, parse: Callable[[object], float]) -> float:

@@ -22,6 +22,7 @@ from kernel_cache.store.sweep import sweep
 _WRITE_WAIT_SECONDS = 5.0
 _NAME_HOLDER_AFTER_SECONDS = 10.0
 _LOOK_EVERY_SECONDS = 0.5
+_MOST_HOLDERS_AWAITED = 2
 
 
 class Writer:
@@ -39,24 +40,28 @@ class Writer:
         """Wait for the entry's lock, until the deadline or until somebody else has stored the entry."""
         timeout = self._settings.lock_timeout
         next_look = _LOOK_EVERY_SECONDS
-        arrived = False
+        is_pointless = False
+        holders: set[str] = set()
 
         def give_up(waited: float) -> bool:
-            nonlocal next_look, arrived
+            nonlocal next_look, is_pointless
             if waited >= next_look:
                 next_look = waited + _LOOK_EVERY_SECONDS
-                arrived = has_arrived()
-                if not arrived and _NAME_HOLDER_AFTER_SECONDS <= waited < timeout:
+                is_pointless = has_arrived()
+                if not is_pointless and _NAME_HOLDER_AFTER_SECONDS <= waited < timeout:
                     self._reporter.warn_once(
                         ("waiting", name),
                         f"{name}: waiting up to {timeout:g} s for {lock.holder()}, which is building it",
                     )
-            return arrived
+            # If two holders in turn have left no entry, it cannot be stored, and a queue only adds their times.
+            holders.add(lock.signature())
+            is_pointless |= len(holders - {""}) > _MOST_HOLDERS_AWAITED
+            return is_pointless
 
         self._notice_deletion()
         with EntryLock.of(self._directory, name) as lock:
             try:
-                timed_out = not lock.acquire(timeout, give_up) and not arrived
+                timed_out = not lock.acquire(timeout, give_up) and not is_pointless
             except OSError as error:
                 timed_out = False
                 self._report_lock_failure(error)

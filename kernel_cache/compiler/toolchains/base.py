@@ -24,9 +24,10 @@ RECIPE = 1
 DEPFILE = "reads.d"
 
 _UNKEYABLE_FLAG = re.compile(
-    r"(?:-W[alp],(?:.*,)?)?(?:@|-M[DFGMPQT]*$|-MF)|-f(?:profile-(?:\w+-)?use|auto-profile|branch-prob|modules)"
+    r"(?:-W[alp],(?:.*,)?)?@|-f(?:profile-(?:\w+-)?use|auto-profile|branch-prob|modules)"
     r"|-include-pch|--options-file|-optf"
 )
+_DEPFILE_FLAG = re.compile(r"(?:-Wp,)?-M")
 
 
 @dataclass(slots=True)
@@ -111,7 +112,7 @@ class Toolchain(Job):
         reads = Reads([in_project(self.kernel.source)], folders, list(named_files))
         flags = [*self.program.command[1:], *self.kernel.flags]
         for flag in [*flags, *self.defines()]:
-            if _UNKEYABLE_FLAG.match(flag):
+            if _UNKEYABLE_FLAG.match(flag) or (self.kernel.command is None and _DEPFILE_FLAG.match(flag)):
                 reads.unkeyable = f"the flag {flag} reads or hides files that kcache does not track"
             elif reason := why_unkeyable(os.fsencode(flag)):
                 reads.unkeyable = f"the flag {flag} {reason}"
