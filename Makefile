@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+BENCHMARKS ?= first_hit builds insert
 BIN := $(abspath $(VENV))/bin
 
 .PHONY: demo test lint bench stress kernel_meta clean
@@ -16,10 +17,12 @@ lint: $(VENV)/.installed-dev
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-bench: $(VENV)/.installed-dev
-	"$(BIN)/python" benchmarks/first_hit.py
-	"$(BIN)/python" benchmarks/insert.py
-	"$(BIN)/python" benchmarks/builds.py
+# From a real install, with bytecode: an editable one adds its own start-up to every process.
+bench:
+	$(PYTHON) -m venv "$(VENV)/bench"
+	rm -rf build
+	"$(VENV)/bench/bin/python" -m pip install --quiet . diskcache
+	for name in $(BENCHMARKS); do "$(VENV)/bench/bin/python" benchmarks/$$name.py || exit; done
 
 stress: $(VENV)/.installed-dev
 	"$(BIN)/python" benchmarks/stress.py

@@ -5,7 +5,6 @@ one takes turns with its peer, and the best round counts.
 """
 
 import argparse
-import compileall
 import json
 import os
 import shutil
@@ -15,7 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import kernel_cache.cli
 from machine import describe_machine
 
 KCACHE = str(Path(sys.executable).with_name("kcache"))
@@ -113,9 +111,8 @@ def growth(scratch, count, rounds):
         folder = write_project(scratch / str(size) / "project", ".c", size)
         cold, cold_memory = timed(folder, KCACHE, "build", "--out", "out")
         warm, memory = min(timed(folder, KCACHE, "build", "--out", "out") for _ in range(rounds))
-        print(
-            f"{f'{size:,} C kernels':<32}cold {cold:5.1f} s, {cold_memory:3.0f} MiB   warm {warm * 1000:5.0f} ms, {memory:3.0f} MiB"
-        )
+        title = f"{size:,} C kernels"
+        print(f"{title:<32}cold {cold:5.1f} s, {cold_memory:3.0f} MiB   warm {warm * 1000:5.0f} ms, {memory:3.0f} MiB")
 
 
 def main():
@@ -124,8 +121,6 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    for package in (kernel_cache, kernel_cache.cli):  # as an installed wheel has it
-        compileall.compile_dir(package.__path__[0], quiet=1)
     print(f"Builds ({describe_machine()})")
     for name in options.parts:
         measure, count = parts[name]

@@ -1,5 +1,6 @@
 """`kcache build`."""
 
+import gc
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -50,6 +51,7 @@ def build(
     Example:
       kcache build kernels.toml --out build/kernel_meta --link ops
     """
+    gc.set_threshold(100_000)  # collecting among so many new modules and keys takes a tenth of a warm build
     from kernel_cache.compiler.batch import Options, build_batch
     from kernel_cache.compiler.manifest import manifest_path, read_manifest
     from kernel_cache.compiler.output import deliverables, write_depfile, write_if_changed, write_outputs

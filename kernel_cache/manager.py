@@ -160,7 +160,7 @@ class KernelManager:
                 if stub is None:
                     handle = self.context.find_function(module.handle, name)
                     args = info.args if args is None else args
-                    stub = self._stubs[key] = Stub(next(self._ids), name, handle, info.block_dim, args, info, module)
+                    stub = self._stubs[key] = Stub(next(self._ids), name, handle, args, info, module)
                 stubs.append(stub)
         return stubs
 

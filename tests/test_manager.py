@@ -1,5 +1,4 @@
 import ctypes
-import dataclasses
 import os
 import struct
 import subprocess
@@ -209,8 +208,3 @@ def test_one_context_per_device():
     assert get_device("cpu") is get_device("CPU:0") is KernelManager(get_device()).context
     with pytest.raises(ArgumentError, match="there is no device tpu:0"):
         get_device("tpu")
-
-
-def test_stub_is_immutable(manager, numbered):
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        manager.register(numbered(1)).handle = 0

@@ -7,9 +7,8 @@ What a compiler reads is known only afterwards, so there are two keys:
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
-from kernel_cache.compiler.dependencies import InputChangedError, UnkeyableError
+from kernel_cache.compiler.dependencies import InputChangedError, UnkeyableError, key_fields
 from kernel_cache.compiler.hashes import FileHashes
 from kernel_cache.compiler.host import Host, host_target
 from kernel_cache.compiler.scratch import open_scratch
@@ -92,7 +91,7 @@ class Builder:
                 return self._compile(job, KernelKey(job.name, job.fields()), force, may_retry=False)
             self.recorded.count_uncacheable(seconds)
             return Build(pack, True, uncached=str(reason))
-        key = KernelKey(job.name, {**base.fields, "version": version, **_dependency_fields(groups)})
+        key = KernelKey(job.name, {**base.fields, "version": version, **key_fields(groups.values())})
         return Build(self.recorded.store(base, groups, key, pack, seconds, force), True, groups)
 
 
@@ -121,13 +120,6 @@ def link_object(pack: KernelPack, cache: KernelCache) -> Build:
 
     key = KernelKey("linked", {"recipe": RECIPE, "object": pack.sha256, "target": host_target()})
     return Build(cache.get_or_build(key, link), compiled)
-
-
-def _dependency_fields(groups: dict[str, Group]) -> dict[str, Any]:
-    """The project's files by name, which `explain` can compare, and the system's many as one hash."""
-    project, *others = groups.values()
-    system = others[0] if others else project  # two empty groups have one id
-    return {"files": project["files"], "system_files": KernelKey("system", system | {"absent": None}).digest}
 
 
 def _with_warnings(pack: KernelPack, warnings: str) -> KernelPack:

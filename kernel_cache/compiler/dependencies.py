@@ -1,11 +1,14 @@
 """What a build depended on, named so that it can be checked from another checkout or host.
 
-A name is relative to the project, or starts with `$TOOLCHAIN/`, or is absolute. A build has two groups of
-them, the project's and the system's. Kernels mostly share the second, so a batch checks it once.
+A name is relative to the project, or starts with `$TOOLCHAIN/`, or is absolute. They come in three groups:
+the project's files, the project's empty places, and all that is the system's. Kernels mostly share the last
+two, so a batch checks those once.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from hashlib import sha256
+from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
@@ -64,7 +67,7 @@ class Dependencies:
                     yield f"{self._shown(name)} is new, and is looked at first"
 
     def collect(self, reads: Reads, started_ns: int) -> dict[str, Group]:
-        """The groups of a build that has just finished, by id, the project's first."""
+        """The groups of a build that has just finished, by id."""
         if reads.unkeyable:
             raise UnkeyableError(reads.unkeyable)
         respell = self._respeller(reads.search_folders)
@@ -78,20 +81,21 @@ class Dependencies:
             elif not os.path.exists(self.path_of(name)):
                 absent.add(self._highest_missing(name))
         self._refuse_unkeyable(reads.headers)
-        groups: list[Group] = [{"files": {}, "programs": {}, "absent": {}} for _ in range(2)]
+        groups: list[Group] = [{"files": {}, "programs": {}, "absent": {}} for _ in range(3)]
+        own_files, own_places, system = groups
         changed = []
         for name in sorted(set(files)):
             digest = self._host.hashes.unchanged_since(self.path_of(name), started_ns, remember=_is_system(name))
-            groups[_is_system(name)]["files"][name] = digest
+            (system if _is_system(name) else own_files)["files"][name] = digest
             changed += [name] * (digest is None)
         if changed:
             raise InputChangedError(f"{self._shown(changed[0])} changed while it was compiled")
         for program in sorted(set(reads.programs)):
             if path := self._host.which(program):
-                groups[1]["programs"][program] = self._host.hashes.digest(path, remember=True)
+                system["programs"][program] = self._host.hashes.digest(path, remember=True)
         for name in sorted(absent):
             folder, leaf = os.path.split(name)
-            groups[_is_system(name)]["absent"].setdefault(folder, []).append(leaf)
+            (system if _is_system(name) else own_places)["absent"].setdefault(folder, []).append(leaf)
         return {xxh3_128_hexdigest(encode(group)): group for group in groups}
 
     def scanned(self, spelt: str) -> Scanned | None:
@@ -161,6 +165,17 @@ class Dependencies:
 
     def _shown(self, name: str) -> str:
         return self.path_of(name) if name.startswith(_TOOLCHAIN) else name
+
+
+def key_fields(groups: Iterable[Group]) -> dict[str, Any]:
+    """The project's files by name, which `explain` can compare, and the system's many as one hash."""
+    own: dict[str, str] = {}
+    system: dict[str, str] = {}
+    for group in groups:
+        system |= group["programs"]
+        for name, digest in group["files"].items():
+            (system if _is_system(name) else own)[name] = digest
+    return {"files": own, "system_files": sha256(encode(system)).hexdigest()}
 
 
 def _is_system(name: str) -> bool:

@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-_DIRECTIVE = re.compile(rb'#[ \t]*(?:include_next|include|import)\b[ \t]*(?:/\*.*?\*/[ \t]*)*(?:([<"])([^\n>"]+)|\w)')
-_HAS_INCLUDE = re.compile(rb'(?:has_include|HAS_INCLUDE)\w*[ \t]*\([ \t]*(?:([<"])([^\n>"]+)|\w)')
-_COMMENT_OR_STRING = re.compile(rb'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])+\')', re.DOTALL)
+# Not compiled here: a warm build imports this module and scans nothing.
+_DIRECTIVE = rb'#[ \t]*(?:include_next|include|import)\b[ \t]*(?:/\*.*?\*/[ \t]*)*(?:([<"])([^\n>"]+)|\w)'
+_HAS_INCLUDE = rb'(?:has_include|HAS_INCLUDE)\w*[ \t]*\([ \t]*(?:([<"])([^\n>"]+)|\w)'
+_COMMENT_OR_STRING = rb'(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])+\')'
 _UNKEYABLE = {
     rb"\b__(?:TIME|DATE|TIMESTAMP)__\b": "uses {}",
     rb"\.incbin\b": "reads a file with {}",
@@ -46,11 +47,16 @@ class Reads:
 
 def scan(text: bytes) -> Scanned:
     text = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
-    included, tested = _DIRECTIVE.findall(text), _HAS_INCLUDE.findall(text) if b"_INCLUDE" in text.upper() else []
+    included, tested = (
+        re.findall(_DIRECTIVE, text),
+        re.findall(_HAS_INCLUDE, text) if b"_INCLUDE" in text.upper() else [],
+    )
     unkeyable = why_unkeyable(text)
-    if any(not name for _, name in tested) and any(not name for _, name in _HAS_INCLUDE.findall(_code(text))):
+    if any(not name for _, name in tested) and any(not name for _, name in re.findall(_HAS_INCLUDE, _code(text))):
         unkeyable = unkeyable or "passes a macro to __has_include"
-    by_macro = any(not name for _, name in included) and any(not name for _, name in _DIRECTIVE.findall(_code(text)))
+    by_macro = any(not name for _, name in included) and any(
+        not name for _, name in re.findall(_DIRECTIVE, _code(text))
+    )
     return Scanned(_names(included), _names(tested), by_macro, unkeyable)
 
 
@@ -110,4 +116,4 @@ def _names(matches: Iterable[tuple[bytes, bytes]]) -> frozenset[tuple[str, bool]
 
 
 def _code(text: bytes) -> bytes:
-    return _COMMENT_OR_STRING.sub(lambda found: found[1] or b" ", text)
+    return re.sub(_COMMENT_OR_STRING, lambda found: found[1] or b" ", text)

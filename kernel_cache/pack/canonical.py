@@ -53,7 +53,7 @@ def _encode(value: object, parts: list[bytes], merge_numbers: bool, depth: int) 
         parts.append(_head(b"l", len(value)))
         for item in value:
             _encode(item, parts, merge_numbers, depth + 1)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, (dict, Mapping)):  # dict first, as the abstract check is slow
         for name in value:
             if not isinstance(name, str):
                 raise ArgumentError(f"a mapping's keys must be text, not {brief(name)}")

@@ -1,5 +1,6 @@
 """JSON as compilers and editors really save it."""
 
+import gc
 import json
 from typing import Any, NoReturn
 
@@ -50,16 +51,8 @@ def _parse(raw: bytes) -> Any:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            if type(parent) in (dict, list)
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-        if not level:
-            return False
-    return True
+        level = gc.get_referents(*level)  # the items of every list and the values of every dict, in one C call
+    return any(isinstance(item, (dict, list)) for item in level)
 
 
 def _too_deep(path: str) -> DamagedError:

@@ -5,8 +5,8 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Final, Self
 
 from kernel_cache.errors import ArgumentError, LoadError, brief
 from kernel_cache.pack.enums import Processor
@@ -58,17 +58,27 @@ def _unload(context: "DeviceContext", handle: Any) -> None:
     context.unload_binary(handle)
 
 
-@dataclass(frozen=True, eq=False)
 class Stub:
     """One registered function. Its `handle`, on the CPU its address, is valid while the Stub is alive."""
 
-    id: int
-    name: str
-    handle: int
-    block_dim: int
-    args: tuple[str, ...] | None = field(repr=False)
-    json_info: KernelJsonInfo = field(repr=False)
-    module: Module = field(repr=False)
+    __slots__ = ("__weakref__", "args", "handle", "id", "json_info", "module", "name")
+
+    def __init__(
+        self, id: int, name: str, handle: int, args: tuple[str, ...] | None, json_info: KernelJsonInfo, module: Module
+    ) -> None:
+        self.id: Final = id
+        self.name: Final = name
+        self.handle: Final = handle
+        self.args: Final = args
+        self.json_info: Final = json_info
+        self.module: Final = module
+
+    @property
+    def block_dim(self) -> int:
+        return self.json_info.block_dim
+
+    def __repr__(self) -> str:
+        return f"<Stub {self.id}: {self.name!r} at {self.handle:#x}>"
 
 
 class DeviceContext(ABC):

@@ -29,17 +29,22 @@ class KernelMod:
     def __init__(self, context: DeviceContext, stub: Stub) -> None:
         self.context = context
         self.name = stub.name
-        self.json_info = info = stub.json_info
-        self.signature = None if stub.args is None else parse_signature(stub.args)
-        self._initial_values = info.parameters
-        if info.dialect is Dialect.AKG_CPU and any(text.startswith("inout") for text in stub.args or ()):
-            # For each input that it updates, AKG lists an output that it never writes.
-            self._initial_values = (InitialValue(),) * len(stub.args or ())
-        self._loaded: tuple[Stub, Launcher] | None = (stub, context.make_launcher(stub, self.signature))
+        self.json_info = stub.json_info
+        self._args = stub.args
+        self._stub: Stub | None = stub
+        # Made at the first launch: of a library's thousand kernels, a job may call ten.
+        self._launcher: Launcher | None = None
 
     @property
     def stub(self) -> Stub:
-        return self._open()[0]
+        stub = self._stub
+        if stub is None:
+            raise KernelCacheError(f"{self.name}: this KernelMod is closed")
+        return stub
+
+    @cached_property
+    def signature(self) -> Signature | None:
+        return None if self._args is None else parse_signature(self._args)
 
     @property
     def input_sizes(self) -> list[int]:
@@ -128,7 +133,7 @@ class KernelMod:
         )
 
     def close(self) -> None:
-        self._loaded = None
+        self._stub = None
 
     def __enter__(self) -> "KernelMod":
         return self
@@ -141,10 +146,17 @@ class KernelMod:
         return f"<KernelMod {self.name}({args}) on {self.context.key}>"
 
     def _open(self) -> tuple[Stub, Launcher]:
-        loaded = self._loaded
-        if loaded is None:
-            raise KernelCacheError(f"{self.name}: this KernelMod is closed")
-        return loaded
+        stub = self.stub
+        if self._launcher is None:
+            self._launcher = self.context.make_launcher(stub, self.signature)
+        return stub, self._launcher
+
+    @cached_property
+    def _initial_values(self) -> tuple[InitialValue | None, ...]:
+        args = self._args or ()
+        if self.json_info.dialect is Dialect.AKG_CPU and any(text.startswith("inout") for text in args):
+            return (InitialValue(),) * len(args)  # for each input that it updates, AKG lists an output it never writes
+        return self.json_info.parameters
 
     @cached_property
     def _binder(self) -> tuple[Signature, "ArrayBinder"]:

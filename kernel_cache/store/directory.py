@@ -17,7 +17,6 @@ Every method may raise OSError; the callers decide what that means.
 
 import errno
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -79,6 +78,8 @@ class Directory:
                     _write_new(os.path.join(draft, path), _TAG)
             os.rename(draft, target)
         except OSError as error:
+            import shutil
+
             shutil.rmtree(draft, ignore_errors=True)
             if not os.path.isdir(self.root):
                 raise OSError(error.errno, error.strerror, self.root) from None

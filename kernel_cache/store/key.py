@@ -85,10 +85,10 @@ def _blame(fields: Mapping[str, Any]) -> str:
 def _snapshot(value: Any) -> Any:
     if isinstance(value, (str, int)):
         return value
-    if isinstance(value, Mapping):
-        return {name: _snapshot(item) for name, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_snapshot(item) for item in value]
+    if isinstance(value, (dict, Mapping)):
+        return {name: _snapshot(item) for name, item in value.items()}
     return bytes(value) if isinstance(value, bytearray) else value
 
 
