@@ -63,7 +63,7 @@ def build(
     if embed:
         from kernel_cache.compiler import embed as embedding
 
-        embedding.symbol_prefix(embed := embed.removesuffix(".h").removesuffix(".c"))
+        embedding.check_target(embed := embed.removesuffix(".h").removesuffix(".c"))
     outcomes = build_batch(
         read_manifest(manifest),
         open_cache(directory),

@@ -8,6 +8,7 @@ from support import answer_source, compile_c, files_in, script, source_kernel, w
 
 from kernel_cache import CompileError, Kernel, KernelCache, KernelManager, KernelMeta, LoadError
 from kernel_cache.compiler import hashes
+from kernel_cache.compiler.batch import Options, build_batch
 from kernel_cache.compiler.build import build_kernel
 from kernel_cache.runtime import host_cpu
 
@@ -81,8 +82,9 @@ def test_another_compiler_behind_the_same_name_rebuilds(outcome, tmp_path):
 
 def test_same_compiler_through_a_symlink_hits(outcome, tmp_path):
     (tmp_path / "alias").symlink_to(shutil.which("cc"))
-    assert outcome(source_kernel(tmp_path, answer_source(1))) == (1, True)
-    assert outcome(source_kernel(tmp_path, answer_source(1), compiler=tmp_path / "alias")) == (1, False)
+    assert outcome(source_kernel(tmp_path, answer_source(1), compiler=tmp_path / "alias")) == (1, True)
+    (tmp_path / "alias").unlink()
+    assert outcome(source_kernel(tmp_path, answer_source(1))) == (1, False)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +231,12 @@ SHADOWS = {
     "through a macro": ('#define H "n.h"\n#include H', {"late/n.h": ONE}, "src/n.h", TWO),
     "system header": ("#include <limits.h>\n#define N (CHAR_BIT / 8)", {}, "late/limits.h", "#define CHAR_BIT 16"),
     "include_next": ("#include <n.h>", {"early/n.h": "#include_next <n.h>", "last/n.h": ONE}, "late/n.h", TWO),
+    "skipped for pragma once": (
+        '#include "../late/n.h"\n#include "n.h"',
+        {"late/n.h": f"#pragma once\n{ONE}"},
+        "src/n.h",
+        f"#undef N\n{TWO}",
+    ),
     "has_include": (HAS_NEW, {}, "late/extra/new.h", ""),
     "folder that was not there": ("#include <n.h>", {"late/n.h": ONE}, "absent/n.h", TWO),
 }
@@ -249,6 +257,52 @@ def test_new_header_that_shadows_rebuilds_and_an_unrelated_one_hits(compiler, ou
     assert outcome(kernel)[0] == 1
 
 
+def test_forced_header_that_is_shadowed_rebuilds(compiler, outcome, tmp_path):
+    write_all(tmp_path, {"inc/n.h": ONE})
+    kernel = source_kernel(tmp_path, answer_source("N"), flags=["-Iinc", "-include", "n.h"])
+    assert [outcome(kernel), outcome(kernel)] == [(1, True), (1, False)]
+    write_all(tmp_path, {"n.h": TWO})
+    assert outcome(kernel) == (2, True)
+
+
+def test_link_to_system_headers_that_is_turned_elsewhere_rebuilds(compiler, outcome, tmp_path):
+    write_all(tmp_path, {"1/n.h": ONE, "2/n.h": TWO})
+    kernel = source_kernel(
+        tmp_path / "ops", answer_source("N", "#include <n.h>"), flags=["-isystem", f"{tmp_path}/current"]
+    )
+    for value in (1, 2):
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(str(value))
+        assert outcome(kernel) == (value, True)
+
+
+def test_ccache_behind_the_compiler_gives_no_stale_result(cache, tmp_path, monkeypatch, need):
+    monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "ccache"))
+    options = {"compiler": f"{need('ccache')} gcc", "flags": ["-Ia", "-Ib"]}
+    kernel = source_kernel(tmp_path, answer_source("N", "#include <n.h>"), **options)
+    for value, folder in ((1, "b"), (2, "a")):
+        write_all(tmp_path, {f"{folder}/n.h": f"#define N {value}", "a/.keep": ""})
+        monkeypatch.setenv("CCACHE_SLOPPINESS", "include_file_mtime,include_file_ctime")
+        linked = build_batch([kernel], cache, Options(link="all"))[-1].build.pack
+        assert KernelManager("cpu", cache).load(linked)()[0] == value
+
+
+def test_file_that_a_wrapper_sources_and_declared_inputs_rebuild(outcome, tmp_path):
+    body = f'. "$(dirname "$0")/flags.sh"; exec cc $FLAGS -DB=$(cat {tmp_path}/b) "$@"'
+    kernel = source_kernel(
+        tmp_path, answer_source("A + B"), compiler=script(tmp_path / "mycc", body), inputs=[tmp_path / "b"]
+    )
+    for a, b in [(1, 10), (2, 10), (2, 20)]:
+        write_all(tmp_path, {"flags.sh": f"FLAGS=-DA={a}", "b": str(b)})
+        assert [outcome(kernel), outcome(kernel)] == [(a + b, True), (a + b, False)]
+
+
+def test_flags_copied_from_a_makefile(compiler, outcome, tmp_path):
+    source = 'extern "C" ' + answer_source("int(3.5)")
+    kernel = source_kernel(tmp_path, source, flags=["-MMD", "-MP", "-MF", "x.d", "-x", "c++", "-Werror"])
+    assert [outcome(kernel), outcome(kernel)] == [(3, True), (3, False)]
+
+
 def test_new_library_that_shadows_rebuilds(outcome, tmp_path):
     kernel = source_kernel(tmp_path, answer_source("helper()", "int helper(void);"), flags=["-L", "a", "-Lb", "-lh"])
     for value, folder in enumerate("ba"):
@@ -263,6 +317,7 @@ REACHED_BY = {
     "include_dirs": ("#include <n.h>", {"include_dirs": ["../common"]}),
     "-I": ("#include <n.h>", {"flags": ["-I../common"]}),
     "-isystem": ("#include <n.h>", {"flags": ["-isystem", "../ops/" * 30 + "../common"]}),  # long, so gcc resolves it
+    "up from -isystem": ("#include <up.h>", {"flags": ["-isystem", "../ops/" * 30 + "../common/sub"]}),
     "-include": ("", {"flags": ["-include", "../common/n.h"]}),
 }
 
@@ -274,6 +329,7 @@ def test_each_checkout_gets_its_own_header_from_outside_the_project(compiler, ou
         write_all(
             tmp_path / checkout, {"common/n.h": f"#define N {value}", "ops/answer.c": answer_source("N", prelude)}
         )
+        write_all(tmp_path / checkout, {"common/sub/up.h": '#include "../n.h"'})
         kernel = Kernel.from_file("answer.c", args=["out x: int32[1]"], root=tmp_path / checkout / "ops", **options)
         assert outcome(kernel) == (value, compiled)
 

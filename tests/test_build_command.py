@@ -72,6 +72,35 @@ def test_linked_kernels_each_run_their_own_code(kcache, manager, project, monkey
     assert "y  float64[]  202" in kcache("run", "out/ops.json", "--entry", "root", "8").stdout
 
 
+@pytest.mark.parametrize("name", ["cbrt", "other"])
+def test_link_refuses_a_kernel_whose_name_would_capture_a_call(kcache, project, name):
+    extra = f"name = '{name}'\nentry = 'root'\n[[kernel]]\nsource = 'own.c'\nentry = 'own'"
+    write_all(
+        project, {"own.c": "void own(void) {}", "kernels.toml": MANIFEST + extra + "\nname = 'cbrt'" * (name != "cbrt")}
+    )
+    assert (
+        f"{name} calls a function cbrt, and would get the kernel" in kcache("build", "--link", "ops", status=1).stderr
+    )
+
+
+def test_link_refuses_one_library_name_for_two_files(kcache, project):
+    tables = [
+        f"[[kernel]]\nsource = 'root.c'\nentry = 'root'\nname = '{each}'\nflags = ['-L{each}', '-lh']" for each in "ab"
+    ]
+    write_all(project, {"kernels.toml": "\n".join(tables), "a/libh.a": "!<arch>\n", "b/libh.a": "!<arch>\n"})
+    assert "-lh means different files" in kcache("build", "--link", "ops", status=1).stderr
+
+
+def test_embed_does_not_overwrite_a_source(kcache, project):
+    assert "root.c: was not written by kcache" in kcache("build", "--embed", "root", status=2).stderr
+    assert (project / "root.c").read_text() == PROJECT["root.c"]
+
+
+def test_explain_a_kernel_that_is_never_cached(kcache, project):
+    write_all(project, {"include/tile.h": "#define OFFSET sizeof __TIME__"})
+    assert kcache("explain", "scale_float_2").stdout.endswith("never cached while include/tile.h uses __TIME__\n")
+
+
 def test_failed_kernel_stops_the_link_only(kcache, project):
     write_all(project, {"root.c": "oops"})
     result = kcache("build", "--link", "ops", "--out", "out", "--json", status=1)

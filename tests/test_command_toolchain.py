@@ -35,6 +35,14 @@ def test_any_compiler_with_a_depfile(manager, cache, tmp_path):
     assert seen == [(111, True), (111, False), (211, True)]
 
 
+def test_includes_are_followed_where_there_is_no_depfile(manager, tmp_path):
+    command = ["cc", "-shared", "-Iinc", "{source}", "-o", "{output}"]
+    kernel = source_kernel(tmp_path, answer_source("N", "#include <n.h>"), command=command, outputs=["k.so"])
+    for value in (1, 2):
+        write_all(tmp_path, {"inc/n.h": f"#define N {value}"})
+        assert manager.load(kernel)()[0] == value
+
+
 def test_pair_that_a_tbe_style_compiler_writes(kcache, tmp_path, monkeypatch):
     manifest = f"""[[kernel]]
     source = "op.dsl"

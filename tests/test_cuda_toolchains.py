@@ -89,6 +89,16 @@ def test_header_that_only_one_architecture_includes(cache, tmp_path, need):
     assert (builds[0].pack.suffix, builds[0].pack.json_info.needs.gpu_archs) == (".fatbin", ("sm_80", "sm_90"))
 
 
+def test_each_checkout_gets_its_own_system_header_through_nvcc(cache, tmp_path, need):
+    need("nvcc")
+    flags = ["-isystem", "../ops/" * 30 + "../third", "-Ia,b"]
+    for value in (1111, 2222):
+        write_all(tmp_path / str(value), {"third/n.h": f"#define N {value}", "ops/b/m.h": "#include <n.h>"})
+        options = {"arch": "compute_80", "flags": flags}
+        kernel = source_kernel(tmp_path / str(value) / "ops", source("N", "#include <m.h>"), "answer.cu", **options)
+        assert b"%d" % value in build_kernel(kernel, cache).pack.binary
+
+
 def test_explain_names_both_versions_of_nvcc(kcache, tmp_path, need):
     """The older nvcc is the real one behind a script that gives another version."""
     real = need("nvcc")

@@ -43,6 +43,17 @@ def test_cmake(tmp_path, manager, need, generator, program):
     assert factor_after_building() == 3
     write_all(source, {"kernels/factor.h": "#define FACTOR 4"})
     assert factor_after_building() == 4
+    shutil.rmtree(build / "kernel_meta")
+    assert factor_after_building() == 4
+
+
+def test_cmake_passes_on_the_compilers_arguments(tmp_path, need, monkeypatch):
+    monkeypatch.setenv("CC", f"{need('gcc')} -DFROM_CC=7")
+    source = shutil.copytree(FIXTURES / "cmake", tmp_path / "project")
+    write_all(source, {"kernels/include/factor.h": "#define FACTOR FROM_CC"})
+    run(need("cmake"), "-S", source, "-B", tmp_path / "build", f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}")
+    monkeypatch.delenv("CC")
+    assert "2 built" in run("cmake", "--build", tmp_path / "build", "--target", "ops")
 
 
 @pytest.fixture
@@ -74,6 +85,13 @@ def test_wheel_built_from_the_sdist_holds_the_kernels_and_is_tagged(project, tmp
         ]
         archive.extractall(tmp_path / "installed")
     assert run(sys.executable, "-c", USE, cwd=tmp_path / "installed") == "[2. 2.]\n"
+
+
+def test_wheel_holds_no_kernel_of_an_earlier_build(project):
+    backend(project, "build_wheel")
+    write_all(project, {"pyproject.toml": (project / "pyproject.toml").read_text().replace('"ops"', '"renamed"')})
+    names = zipfile.ZipFile(backend(project, "build_wheel")).namelist()
+    assert sorted(name.rpartition("/")[2] for name in names if "kernel_meta" in name) == ["renamed.json", "renamed.so"]
 
 
 def test_editable_install_builds_in_place(project):

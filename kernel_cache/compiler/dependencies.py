@@ -6,7 +6,7 @@ two, so a batch checks those once.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Any
 
@@ -70,10 +70,9 @@ class Dependencies:
         """The groups of a build that has just finished, by id."""
         if reads.unkeyable:
             raise UnkeyableError(reads.unkeyable)
-        respell = self._respeller(reads.search_folders)
-        reads.headers = [respell(path) for path in reads.headers if _is_outside_scratch(path)]
+        reads.headers = [path for path in reads.headers if _is_outside_scratch(path)]
         files = self._names([*reads.headers, *reads.others])
-        optional = places_looked(reads, self._scanned_header, lambda path: path.startswith(_PROJECT))
+        optional = places_looked(reads, self._scanned_header, self._is_installed, self._is_file)
         absent: set[str] = set()
         for name in self._names([*optional, *reads.optional]):
             if os.path.isfile(self.path_of(name)):
@@ -108,6 +107,9 @@ class Dependencies:
         # By content, since a file of the project may change during the batch.
         return self._host.once(("scan", path, self._host.hashes.digest(path, remember=_is_system(spelt))), read)
 
+    def _is_file(self, spelt: str) -> bool:
+        return os.path.isfile(self.locate(spelt))
+
     def _scanned_header(self, spelt: str) -> Scanned:
         found = self.scanned(spelt)
         if found is None:
@@ -126,25 +128,6 @@ class Dependencies:
     def _is_installed(self, spelt: str) -> bool:
         folders = ("/usr/include/", "/usr/lib/", *(self._prefix + each for each in ("include/", "lib", "targets/")))
         return os.path.normpath(spelt).startswith(folders) or "/bin/../targets/" in spelt
-
-    def _respeller(self, folders: list[str]) -> Callable[[str], str]:
-        """gcc reports a header under `-isystem` by its real path. Taken as absolute, that would make another
-        checkout check this checkout's file."""
-        real = {
-            os.path.join(os.path.realpath(self.locate(folder)), ""): folder.rstrip("/") + "/"
-            for folder in folders
-            if folder.startswith(_PROJECT)
-        }
-        absolute = tuple(os.path.join(folder, "") for folder in folders if folder.startswith("/"))
-
-        def respell(path: str) -> str:
-            if real and path.startswith("/") and not path.startswith(absolute):
-                for start, spelt in [*real.items(), (os.path.join(self._root, ""), _PROJECT)]:
-                    if path.startswith(start):
-                        return spelt + path[len(start) :]
-            return path
-
-        return respell
 
     def _names(self, paths: Iterable[str]) -> list[str]:
         return [self._name(path) for path in paths if _is_outside_scratch(path)]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from kernel_cache.errors import ArgumentError
+from kernel_cache.pack.files import read_start
 from kernel_cache.pack.pack import KernelPack
 
 _HEADER = """\
@@ -77,7 +78,15 @@ const kcache_stub *{prefix}_find(const char *name) {{
 """
 
 
-def symbol_prefix(stem: str) -> str:
+def check_target(stem: str) -> None:
+    """Refuse a name that is no C name, or whose files are somebody's own."""
+    _symbol_prefix(stem)
+    for path in (stem + ".h", stem + ".c"):
+        if os.path.lexists(path) and not _HEADER.encode().startswith(read_start(path, _HEADER.index("\n"))):
+            raise ArgumentError(f"{path}: was not written by kcache, so it is not replaced; choose another name")
+
+
+def _symbol_prefix(stem: str) -> str:
     name = os.path.basename(stem)
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", name):
         raise ArgumentError(f"{stem}: the table is named after the file, so that must be letters, digits, _ and -")
@@ -86,7 +95,7 @@ def symbol_prefix(stem: str) -> str:
 
 def embed(stem: str, packs: Iterable[tuple[str, KernelPack]]) -> dict[str, bytes]:
     """The text of `STEM.h` and `STEM.c`. A pack with several entries gives one stub for each."""
-    prefix = symbol_prefix(stem)
+    prefix = _symbol_prefix(stem)
     arrays = []
     stubs = []
     for number, (name, pack) in enumerate(packs):

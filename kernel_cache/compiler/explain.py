@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from kernel_cache.compiler.batch import Options, Outcome, look_up
 from kernel_cache.compiler.build import Builder
-from kernel_cache.compiler.scratch import in_project, open_scratch
+from kernel_cache.compiler.includes import reachable
+from kernel_cache.compiler.scratch import in_project, include_folders, open_scratch
 from kernel_cache.compiler.toolchains.base import Job, Toolchain
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
@@ -29,7 +30,10 @@ def _explain(builder: Builder, outcome: Outcome) -> Explanation:
         name = f"{base.label}_{digest[:32]}"
         changes = [change for group in groups.values() for change in job.dependencies.changes(group)]
         candidates[name] = changes or [why_unusable(builder.cache._lookup, name, digest) or "it was evicted or removed"]
-    return nearest(outcome.name, candidates or _against_other_builds(builder, job, base), _if_never_built(job))
+    never = _why_never_cached(job)
+    candidates = candidates or _against_other_builds(builder, job, base)
+    explained = {name: reasons + never for name, reasons in candidates.items()}
+    return nearest(outcome.name, explained, never[0] if never else "no build of it is in the cache")
 
 
 def _against_other_builds(builder: Builder, job: Job, base: KernelKey) -> dict[str, list[str]]:
@@ -58,9 +62,11 @@ def _compiler_change(job: Job, before: str) -> str:
     return f"{before} -> {after.removeprefix(family)}"
 
 
-def _if_never_built(job: Job) -> str:
+def _why_never_cached(job: Job) -> list[str]:
     if isinstance(job, Toolchain):
-        found = job.dependencies.scanned(in_project(job.kernel.source))
-        if found and found.unkeyable:
-            return f"it is never cached: {job.kernel.source} {found.unkeyable}"
-    return "no build of it is in the cache"
+        folders = include_folders([*job.include_flags(), *job.flags()[0]])
+        for header in reachable(in_project(job.kernel.source), folders, job.dependencies.scanned)[0]:
+            found = None if header.startswith("/") else job.dependencies.scanned(header)
+            if found and found.unkeyable:
+                return [f"it is never cached while {header.removeprefix(in_project(''))} {found.unkeyable}"]
+    return []

@@ -69,7 +69,9 @@ def why_unkeyable(text: bytes) -> str | None:
     return None
 
 
-def places_looked(reads: Reads, scanned: Callable[[str], Scanned], is_project: Callable[[str], bool]) -> set[str]:
+def places_looked(
+    reads: Reads, scanned: Callable[[str], Scanned], is_installed: Callable[[str], bool], is_file: Callable[[str], bool]
+) -> set[str]:
     """Every path that the preprocessor may have tried before the header that it took, or tested for."""
     folders = [folder.rstrip("/") + "/" for folder in reads.search_folders]
     places: set[str] = set()
@@ -82,8 +84,14 @@ def places_looked(reads: Reads, scanned: Callable[[str], Scanned], is_project: C
     for header in reads.headers:
         found, beside = scanned(header), os.path.dirname(header) + "/"
         places.update(beside + name for name, is_quoted in found.included if is_quoted and name in names)
-        if found.includes_by_macro and is_project(header):
-            places.update(beside + name for name in names)
+        if not is_installed(header):
+            places.update(beside + name for name in names if found.includes_by_macro)
+            # gcc leaves a header out of the depfile when `#pragma once` makes it skip that spelling of it.
+            for name, is_quoted in found.included:
+                for folder in [beside] * is_quoted + folders:
+                    places.add(path := os.path.join(folder, name))
+                    if is_file(path):
+                        break
         for name, is_quoted in found.tested:
             places.update(os.path.join(folder, name) for folder in [beside] * is_quoted + folders)
     return places.difference(reads.headers)

@@ -72,11 +72,17 @@ def _follow(host: Host, path: str, runs: dict[str, str | None], variables: dict[
         if any(name.endswith("sh") for name in names):
             body = re.sub(r"(?m)^\s*#.*", "", body)
             names = re.findall(r"(?<![\w$./+-])[\w/][\w./+-]*", body)
+            for sourced in re.findall(r"(?m)(?:^|[;&|])\s*(?:\.|source)\s+(.*?)[\"']?\s*(?:[;&|]|$)", body):
+                # Such as "$(dirname "$0")/flags.sh": whatever follows the last expansion is beside the script.
+                tail = re.split(r"\$\w+|[)}]", sourced)[-1].strip("\"'")
+                file = tail if tail == sourced.strip("\"'") else tail.lstrip("/")
+                folder = os.path.dirname(os.path.realpath(path))
+                variables[f". {file}"] = host.hashes.digest(os.path.join(folder, file)) or "absent"
             if "=native" in body:
                 variables["cpu"] = describe_cpu()
             for variable in re.findall(r"\$\{?([A-Za-z_]\w*)", body):
                 if variable in os.environ and variable not in _UNKEYED_VARIABLES:
-                    variables[variable] = _fingerprint(os.environ[variable])
+                    variables[variable] = fingerprint(os.environ[variable])
                     names += os.environ[variable].split()[:1]
     for name in dict.fromkeys(names):
         if depth and ("/" not in name or name.startswith("/")) and (found := host.which(name)):
@@ -90,6 +96,6 @@ def _add(host: Host, path: str, runs: dict[str, str | None], variables: dict[str
         _follow(host, path, runs, variables, depth)
 
 
-def _fingerprint(value: str) -> str:
+def fingerprint(value: str) -> str:
     """A key's fields are stored, and a wrapper may well read a licence key or a token."""
     return sha256(os.fsencode(value)).hexdigest()

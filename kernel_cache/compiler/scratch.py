@@ -16,6 +16,9 @@ ROOT_LINK = ".project"
 SEARCH_PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH")
 
 _FOLDER_OPTIONS = ("-I", "-L", "-B", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot", "--include-path")
+# A compiler behind ccache can give a stale result, which we would then keep under the right key.
+_NO_OTHER_CACHE = {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1", "BUILDCACHE_DISABLE": "1"}
+_FORCED_HEADER_OPTIONS = ("-include", "-imacros", "--pre-include")
 _TEXT_OPTIONS = ("-D", "-U", "-x", "-l", "-z")
 
 
@@ -25,7 +28,7 @@ def in_project(path: str) -> str:
 
 
 def anchor(flags: Sequence[str], root: str) -> tuple[list[str], list[str]]:
-    """`flags` with their relative paths leading to the project, and the files that they name."""
+    """`flags` with their relative paths leading to the project, and the files that they name or would."""
     anchored: list[str] = []
     files: list[str] = []
 
@@ -39,12 +42,15 @@ def anchor(flags: Sequence[str], root: str) -> tuple[list[str], list[str]]:
         if not word[start:].startswith("-") and os.path.isfile(os.path.join(root, word[start:])):
             files.append(in_project(word[start:]))
             return word[:start] + files[-1]
+        if previous in _FORCED_HEADER_OPTIONS:
+            files.append(in_project(word))  # found on the include path, until one appears here
         return word
 
     for flag, previous in zip(flags, ["", *flags], strict=False):
+        is_path_expected = previous in _FOLDER_OPTIONS + _FORCED_HEADER_OPTIONS
         if previous in _TEXT_OPTIONS or flag.startswith(_TEXT_OPTIONS[:2]):
             anchored.append(flag)
-        elif not flag.startswith("-") and (previous in _FOLDER_OPTIONS or os.path.isfile(os.path.join(root, flag))):
+        elif not flag.startswith("-") and (is_path_expected or os.path.isfile(os.path.join(root, flag))):
             anchored.append(anchor_word(flag, previous))
         elif flag.startswith(_FOLDER_OPTIONS[:3]):
             anchored.append(anchor_word(flag, ""))
@@ -53,6 +59,16 @@ def anchor(flags: Sequence[str], root: str) -> tuple[list[str], list[str]]:
             parts[::2] = map(anchor_word, parts[::2], ["", *parts[:-1:2]])
             anchored.append("".join(parts))
     return anchored, files
+
+
+def include_folders(flags: Sequence[str]) -> list[str]:
+    """The folders that flags put on the include path."""
+    options = ("-isystem", "-iquote", "-idirafter", "--include-path=", "--include-path", "-I")
+    folders = []
+    for flag, previous in zip(flags, ["", *flags], strict=False):
+        joined = next((flag[len(option) :] for option in options if flag.startswith(option)), "")
+        folders.append(flag if previous in options else joined)
+    return [folder for folder in folders if folder]
 
 
 def search_paths() -> dict[str, str]:
@@ -73,7 +89,14 @@ class Scratch:
         """Run a program, with no shell, and return its stdout and stderr. Failure is a CompileError."""
         import subprocess
 
-        environment = {**os.environ, **search_paths(), "PWD": self.path, "TMPDIR": self.path, **(variables or {})}
+        environment = {
+            **os.environ,
+            **search_paths(),
+            **_NO_OTHER_CACHE,
+            "PWD": self.path,
+            "TMPDIR": self.path,
+            **(variables or {}),
+        }
         try:
             result = subprocess.run(
                 command, cwd=self.path, env=environment, stdin=subprocess.DEVNULL, capture_output=True

@@ -44,10 +44,11 @@ class ElfHeader:
 
 @dataclass(frozen=True, slots=True)
 class ElfContents:
-    """The functions that a file exports, None if its tables were stripped, and the libraries it needs."""
+    """The functions that a file exports, None if its tables were stripped, and what it needs from others."""
 
     functions: frozenset[str] | None
     needed: tuple[str, ...]
+    imports: frozenset[str] = frozenset()
 
 
 def read_header(data: bytes) -> ElfHeader | None:
@@ -89,6 +90,7 @@ def _read_contents(data: bytes, header: ElfHeader) -> ElfContents:
     sections = rows("4xI16xQQI20x", sections_at, 64 * section_count)
     exported = _DYNAMIC_SYMBOL_TABLE if header.file_type == TYPE_LIBRARY else _SYMBOL_TABLE
     functions = None
+    imports: frozenset[str] = frozenset()
     needed: tuple[str, ...] = ()
     for kind, offset, size, strings_index in sections:
         if kind not in (exported, _DYNAMIC):
@@ -97,9 +99,11 @@ def _read_contents(data: bytes, header: ElfHeader) -> ElfContents:
         if kind == _DYNAMIC:
             needed = tuple(text(strings, value) for tag, value in rows("qQ", offset, size) if tag == _NEEDED)
         else:
+            symbols = rows("IBxH16x", offset, size)
+            imports = frozenset(text(strings, name) for name, _, section in symbols if name and not section)
             functions = frozenset(
                 text(strings, name)
-                for name, info, section in rows("IBxH16x", offset, size)
+                for name, info, section in symbols
                 if section and info >> 4 and info & 15 in _FUNCTION_TYPES
             )
-    return ElfContents(functions, needed)
+    return ElfContents(functions, needed, imports)

@@ -143,8 +143,7 @@ def _command(command: Iterable[str], root: str) -> tuple[str, ...]:
 
 def _check_command(kernel: Kernel) -> None:
     if kernel.command is None:
-        for key in ("inputs", "outputs", "env"):
-            if getattr(kernel, key):
-                raise ArgumentError(f"{key}: only a kernel with a 'command' has it")
+        if kernel.outputs:
+            raise ArgumentError("outputs: only a kernel with a 'command' has it")
     elif "output" in placeholders(kernel.command) and not kernel.outputs:
         raise ArgumentError("command: uses {output}, which is the first of 'outputs', and there are none")

@@ -11,7 +11,7 @@ from kernel_cache.compiler.dependencies import Dependencies
 from kernel_cache.compiler.depfile import parse_depfile
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.includes import Reads, why_unkeyable
-from kernel_cache.compiler.program import Program
+from kernel_cache.compiler.program import Program, fingerprint
 from kernel_cache.compiler.scratch import Scratch, anchor, in_project, search_paths
 from kernel_cache.errors import CompileError, printable
 from kernel_cache.pack.pack import KernelPack
@@ -88,6 +88,8 @@ class Toolchain(Job):
             "defines": dict(kernel.defines),
             "include_dirs": kernel.include_dirs,
             "environment": keyed_environment(self.host, self.variables),
+            "inputs": kernel.inputs,
+            "env": {name: fingerprint(os.environ[name]) for name in kernel.env if name in os.environ},
             "arch": kernel.arch,
             "global_size": kernel.global_size,
             "local_size": kernel.local_size,
@@ -101,6 +103,19 @@ class Toolchain(Job):
         arguments, files = anchor(self.program.command[1:], self.root)
         return [self.program.command[0], *arguments], files
 
+    def given_flags(self) -> list[str]:
+        """The kernel's flags, less those that ask for a depfile of their own."""
+        given = self.kernel.flags
+        return [
+            flag
+            for flag, previous in zip(given, ["", *given], strict=False)
+            if self.kernel.command or not (re.match(r"-M(M?D$|P$|[FTQ])", flag) or previous in ("-MF", "-MT", "-MQ"))
+        ]
+
+    def flags(self) -> tuple[list[str], list[str]]:
+        """The flags as the compiler gets them, and the files that they name."""
+        return anchor(self.given_flags(), self.root)
+
     def defines(self) -> list[str]:
         return [f"-D{name}={value}" for name, value in self.kernel.defines]
 
@@ -109,11 +124,14 @@ class Toolchain(Job):
 
     def reads(self, scratch: Scratch, folders: list[str], named_files: Iterable[str], *, depfile: bool = True) -> Reads:
         """What the depfile lists, with the source and the files that flags name."""
-        reads = Reads([in_project(self.kernel.source)], folders, list(named_files))
-        flags = [*self.program.command[1:], *self.kernel.flags]
-        for flag in [*flags, *self.defines()]:
+        reads = Reads([in_project(self.kernel.source)], folders, optional=list(named_files))
+        for path in self.kernel.inputs:
+            if not os.path.isfile(os.path.join(self.root, path)):
+                raise scratch.failure(f"its input {path} is not a file")
+            reads.others.append(in_project(path))
+        for flag in [*self.program.command[1:], *self.flags()[0], *self.defines()]:
             if _UNKEYABLE_FLAG.match(flag) or (self.kernel.command is None and _DEPFILE_FLAG.match(flag)):
-                reads.unkeyable = f"the flag {flag} reads or hides files that kcache does not track"
+                reads.unkeyable = f"the flag {scratch.tidy(flag)} reads or hides files that kcache does not track"
             elif reason := why_unkeyable(os.fsencode(flag)):
                 reads.unkeyable = f"the flag {flag} {reason}"
         if depfile and not reads.unkeyable:
@@ -177,9 +195,19 @@ class HostPreprocessor:
             version=version and f"{version[1]} {version[2]}",
         )
 
-    def add_to(self, reads: Reads, dependencies: Dependencies) -> None:
+    @property
+    def flags(self) -> list[str]:
+        """gcc otherwise reports a system header by its real path, which hides a link or `..` on the way."""
+        return ["-fno-canonical-system-headers"] * (self.version or "").startswith("gcc")
+
+    def add_to(self, reads: Reads, job: Job) -> None:
+        dependencies = job.dependencies
         reads.optional += self.missing_folders
-        add_programs(reads, self.programs)
+        # The driver is in the key already, and this may be only a link to it.
+        driver = os.path.realpath(job.program.command[0])
+        add_programs(
+            reads, (each for each in self.programs if os.path.realpath(job.host.which(each) or each) != driver)
+        )
         if not self.folders:
             reads.unkeyable = "its compiler does not print its include path, as gcc and clang do"
         # gcc takes a precompiled header in place of the header, and leaves both out of the depfile.

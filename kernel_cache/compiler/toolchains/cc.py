@@ -9,7 +9,7 @@ from typing import Any
 from kernel_cache.compiler.host import Host, host_target
 from kernel_cache.compiler.includes import Reads
 from kernel_cache.compiler.program import Program, identify
-from kernel_cache.compiler.scratch import ROOT_LINK, Scratch, anchor, in_project, search_paths
+from kernel_cache.compiler.scratch import ROOT_LINK, Scratch, in_project, search_paths
 from kernel_cache.compiler.toolchains.base import DEPFILE, HostPreprocessor, Job, Output, Toolchain, add_programs
 from kernel_cache.errors import CompileError
 from kernel_cache.pack.elf import read_header
@@ -73,22 +73,23 @@ class CcToolchain(Toolchain):
     def compile(self, scratch: Scratch) -> Output:
         kernel, probe = self.kernel, self._probe(scratch)
         command, command_files = self.command()
-        flags, flag_files = anchor(kernel.flags, self.root)
+        flags, flag_files = self.flags()
         compiling, linking = split_flags(flags)
         is_clang = "__clang__" in probe.macros
         arguments = [
             *("-O2", "-fPIC", f"-ffile-prefix-map={ROOT_LINK}/=", f"-ffile-prefix-map={scratch.path}=."),
             # gcc otherwise shares the statics of inline functions and templates between all loaded libraries.
-            *["-fno-gnu-unique"] * (kernel.language == "c++" and not is_clang),
-            *(*self.defines(), *self.include_flags(), "-MD", "-MF", DEPFILE, in_project(kernel.source)),
+            *["-fno-gnu-unique"] * (self._language() == "c++" and not is_clang),
+            *(*self.defines(), *self.include_flags(), *probe.preprocessor.flags, "-MD", "-MF", DEPFILE),
+            *("-x", self._language(), in_project(kernel.source)),
         ]
         if self._as_object:
             trace, warnings = scratch.run([*command, *arguments, *compiling, "-fno-lto", "-c", "-o", "out"])
             self._hide_all_but_the_kernel(scratch)
         else:
-            trace, warnings = scratch.run([*command, *arguments, *link_arguments(flags), "-o", "out"])
+            trace, warnings = scratch.run([*command, *arguments, "-x", "none", *link_arguments(flags), "-o", "out"])
         reads = self.reads(scratch, probe.preprocessor.folders, command_files + flag_files)
-        probe.preprocessor.add_to(reads, self.dependencies)
+        probe.preprocessor.add_to(reads, self)
         add_programs(reads, [] if is_clang else [helper_program(self, scratch, command, compiling, "as")])
         if self._as_object:
             reads.programs.append("objcopy")
@@ -100,6 +101,16 @@ class CcToolchain(Toolchain):
         suffix, entry = (".o", kernel.name) if self._as_object else (".so", kernel.entry)
         return Output(self.pack(scratch, binary, suffix, needs, entry=entry), warnings, reads)
 
+    def given_flags(self) -> list[str]:
+        """Without `-x`, which must stand before the source."""
+        flags = super().given_flags()
+        pairs = zip(flags, ["", *flags], strict=False)
+        return [flag for flag, previous in pairs if not flag.startswith("-x") and previous != "-x"]
+
+    def _language(self) -> str:
+        chosen = re.findall(r"(?:^|\0)-x\0?([^\0]+)", "\0".join(self.kernel.flags))
+        return str(chosen[-1]) if chosen else self.kernel.language
+
     def _hide_all_but_the_kernel(self, scratch: Scratch) -> None:
         """Variants of one source define the same symbols, and a linker would keep one of each inline function."""
         name, entry = self.kernel.name, self.kernel.entry
@@ -107,14 +118,14 @@ class CcToolchain(Toolchain):
         scratch.run(["objcopy", "--remove-section=.group", *renaming, f"--keep-global-symbol={name}", "out"])
 
     def _probe(self, scratch: Scratch) -> _Probe:
-        flags = split_flags(anchor(self.kernel.flags, self.root)[0])[0]
+        flags = split_flags(self.flags()[0])[0]
         # A forced header may need the kernel's defines, and adds nothing to what is asked here.
         forced = {index + 1 for index, flag in enumerate(flags) if flag in ("-include", "-imacros")}
         flags = [os.devnull if index in forced else flag for index, flag in enumerate(flags)]
         command = [*self.command()[0], *self.include_flags(), *flags, "-w", "-E", "-dM", "-v"]
 
         def ask() -> _Probe:
-            arguments = ["-x", self.kernel.language, os.devnull]
+            arguments = ["-x", self._language(), os.devnull]
             try:
                 macros, report = scratch.run([*command, *arguments], {"LC_ALL": "C"})
             except CompileError:
@@ -122,12 +133,14 @@ class CcToolchain(Toolchain):
                 raise
             return _Probe(HostPreprocessor.parse(report), frozenset(re.findall(r"(?m)^#define (\w+)", macros)))
 
-        return self.host.once(("probe", self.root, self.kernel.language, *command), ask)
+        return self.host.once(("probe", self.root, self._language(), *command), ask)
 
 
 def link_arguments(flags: Sequence[str]) -> list[str]:
-    # -z defs: a misspelt function fails the build, not the load on some other machine. -t lists the inputs.
-    return [*LIBRARY_FLAGS, "-Wl,-z,defs,-t", *flags, "-lm"]
+    # -z defs: a misspelt function fails the build, not the load on some other machine. But clang leaves a
+    # sanitizer's runtime to the program. -t lists the inputs.
+    is_sanitized = any(flag.startswith("-fsanitize") for flag in flags)
+    return [*LIBRARY_FLAGS, "-Wl,-t" if is_sanitized else "-Wl,-z,defs,-t", *flags, "-lm"]
 
 
 def helper_program(job: Job, scratch: Scratch, command: Sequence[str], flags: Sequence[str], name: str) -> str:
@@ -135,6 +148,17 @@ def helper_program(job: Job, scratch: Scratch, command: Sequence[str], flags: Se
     choosing = [flag for flag in flags if flag.startswith(("-B", "-fuse-ld", "--ld-path", "--target")) and flag != "-B"]
     asking = [*command, *choosing, f"-print-prog-name={name}"]
     return job.host.once(("helper", job.root, *asking), lambda: scratch.run(asking)[0].strip() or name)
+
+
+def library_places(flags: Sequence[str]) -> dict[str, list[str]]:
+    """For each `-l`, the files that the linker tries before the system's folders, in order."""
+    joined = "\0".join(word for flag in flags for word in flag.split(","))
+    folders = re.findall(r"(?:^|\0)-L\0?([^\0]+)", joined) + search_paths().get("LIBRARY_PATH", "").split(os.pathsep)
+    places = {}
+    for library in re.findall(r"(?:^|\0)-l\0?([^\0]+)", joined):
+        names = [library[1:]] if library.startswith(":") else [f"lib{library}.so", f"lib{library}.a"]
+        places[library] = [os.path.join(folder, name) for folder in folders if folder for name in names]
+    return places
 
 
 def add_link_reads(
@@ -149,11 +173,8 @@ def add_link_reads(
         word for word in words if not word.startswith(scratch.path) and os.path.isfile(job.dependencies.locate(word))
     ]
     reads.others += inputs
-    joined = "\0".join(word for flag in (*command[1:], *flags, "-lm") for word in flag.split(","))
-    folders = re.findall(r"(?:^|\0)-L\0?([^\0]+)", joined) + search_paths().get("LIBRARY_PATH", "").split(os.pathsep)
-    for library in re.findall(r"(?:^|\0)-l\0?([^\0]+)", joined):
-        names = [library[1:]] if library.startswith(":") else [f"lib{library}.so", f"lib{library}.a"]
-        reads.optional += [os.path.join(folder, name) for folder in folders if folder for name in names]
+    for places in library_places([*command[1:], *flags, "-lm"]).values():
+        reads.optional += places
     for spelt in [*reads.others, *reads.optional]:
         path = job.dependencies.locate(spelt)
         if spelt in flags and spelt.endswith(_SOURCE_SUFFIXES):

@@ -2,12 +2,12 @@
 
 import os
 import re
-from hashlib import sha256
 from typing import Any
 
 from kernel_cache.compiler.host import Host
+from kernel_cache.compiler.includes import reachable
 from kernel_cache.compiler.program import identify
-from kernel_cache.compiler.scratch import Scratch, anchor, in_project
+from kernel_cache.compiler.scratch import Scratch, anchor, in_project, include_folders
 from kernel_cache.compiler.toolchains.base import DEPFILE, Output, Toolchain
 from kernel_cache.errors import KernelCacheError
 from kernel_cache.pack.pack import KernelPack
@@ -22,18 +22,8 @@ class CommandToolchain(Toolchain):
         super().__init__(kernel, host, identify(host, kernel.command or (), "check the first word of 'command'"))
 
     def fields(self) -> dict[str, Any]:
-        kernel = self.kernel
-        # Hashed, since fields are stored and these may hold a licence key.
-        variables = {
-            name: sha256(os.fsencode(os.environ[name])).hexdigest() for name in kernel.env if name in os.environ
-        }
-        own = {
-            "command": self.program.command[1:],
-            "inputs": kernel.inputs,
-            "outputs": kernel.outputs,
-            "env": variables,
-        }
-        return super().fields() | own | {"flags": kernel.flags}
+        own = {"command": self.program.command[1:], "outputs": self.kernel.outputs, "flags": self.kernel.flags}
+        return super().fields() | own
 
     def version(self, scratch: Scratch) -> str:
         return os.path.basename(self.program.command[0])
@@ -45,11 +35,7 @@ class CommandToolchain(Toolchain):
         # Placeholders bring their own paths, and an old output in the project must not be written over.
         is_kept = [bool(placeholders([word])) or word.endswith(kernel.outputs) for word in given]
         template = [old if kept else new for old, new, kept in zip(given, anchored, is_kept, strict=True)]
-        flags, flag_files = anchor(kernel.flags, self.root)
-        inputs = list(map(in_project, kernel.inputs))
-        for path in kernel.inputs:
-            if not os.path.isfile(os.path.join(self.root, path)):
-                raise scratch.failure(f"its input {path} is not a file")
+        flags, flag_files = self.flags()
         for output in kernel.outputs:
             os.makedirs(os.path.join(scratch.path, os.path.dirname(output)), exist_ok=True)
         values: dict[str, str | list[str]] = {
@@ -59,7 +45,7 @@ class CommandToolchain(Toolchain):
             "output": kernel.outputs[0] if kernel.outputs else "",
             "outdir": ".",
             "depfile": DEPFILE,
-            "inputs": inputs,
+            "inputs": list(map(in_project, kernel.inputs)),
             "flags": flags,
             "defines": [f"{name}={value}" for name, value in kernel.defines],
             "include_dirs": list(map(in_project, kernel.include_dirs)),
@@ -67,8 +53,12 @@ class CommandToolchain(Toolchain):
         }
         _, warnings = scratch.run([program, *expand(template, values)])
         folders = [os.path.dirname(in_project(kernel.source)), *map(in_project, kernel.include_dirs)]
+        folders += include_folders([*template, *flags])
         has_depfile = "depfile" in placeholders(template)
-        reads = self.reads(scratch, folders, command_files + flag_files + inputs, depfile=has_depfile)
+        reads = self.reads(scratch, folders, command_files + flag_files, depfile=has_depfile)
+        if not has_depfile:  # then whatever `#include` lines can reach is the best that can be known
+            reads.headers, missing = reachable(reads.headers[0], folders, self.dependencies.scanned)
+            reads.optional += missing
         reads.headers += self._also_in_project(reads.headers)
         return Output(self._collect(scratch), warnings, reads)
 

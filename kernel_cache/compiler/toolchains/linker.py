@@ -1,5 +1,6 @@
 """Linking CPU kernels' objects into one library, so that loading them all opens one file."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,15 @@ from kernel_cache.compiler.host import Host, host_target
 from kernel_cache.compiler.includes import Reads
 from kernel_cache.compiler.scratch import Scratch, anchor
 from kernel_cache.compiler.toolchains.base import RECIPE, Job, Output, keyed_environment
-from kernel_cache.compiler.toolchains.cc import VARIABLES, add_link_reads, find_compiler, link_arguments, split_flags
+from kernel_cache.compiler.toolchains.cc import (
+    VARIABLES,
+    add_link_reads,
+    find_compiler,
+    library_places,
+    link_arguments,
+    split_flags,
+)
+from kernel_cache.pack.elf import read_contents
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.source.kernel import Kernel
 
@@ -22,6 +31,7 @@ class LinkJob(Job):
         distinct = dict.fromkeys(
             tuple(split_flags(flags)[1]) for flags in dict.fromkeys(each.flags for each, _ in parts)
         )
+        self._flag_lists = list(distinct)
         self._flags = [flag for flags in distinct for flag in flags]
 
     def fields(self) -> dict[str, Any]:
@@ -40,6 +50,7 @@ class LinkJob(Job):
         return "linker"
 
     def compile(self, scratch: Scratch) -> Output:
+        self._refuse_changes_of_meaning(scratch)
         for number, pack in enumerate(self._objects):
             scratch.write(f"{number}.o", pack.binary)
         scratch.write("objects", "".join(f"{number}.o\n" for number in range(len(self._objects))).encode())
@@ -47,7 +58,7 @@ class LinkJob(Job):
         flags, flag_files = anchor(self._flags, self.root)
         command = [self.program.command[0], *arguments]
         trace, warnings = scratch.run([*command, "@objects", *link_arguments(flags), "-o", "out"])
-        reads = Reads(others=command_files + flag_files)
+        reads = Reads(optional=command_files + flag_files)
         add_link_reads(self, scratch, reads, command, flags, trace)
         infos = [pack.json_info for pack in self._objects]
         listed = {"kernelList": [{"kernelName": info.kernel_name} for info in infos]}
@@ -63,6 +74,31 @@ class LinkJob(Job):
             needs={"machine": infos[0].needs.machine, "cpu_features": self._cpu_features()},
         )
         return Output(pack, warnings, reads)
+
+    def _refuse_changes_of_meaning(self, scratch: Scratch) -> None:
+        """Linked, each kernel must call just what it would call alone."""
+        names = {pack.json_info.kernel_name for pack in self._objects}
+        for pack in self._objects:
+            for name in sorted(names & read_contents(pack.binary).imports):
+                caller = pack.json_info.kernel_name
+                raise scratch.failure(
+                    f"{caller} calls a function {name}, and would get the kernel of that name; rename that"
+                )
+        pooled = self._libraries(self._flags)
+        for flags in self._flag_lists:
+            for library, path in self._libraries(flags).items():
+                if path != pooled[library]:
+                    raise scratch.failure(
+                        f"-l{library} means different files to different kernels; link them separately"
+                    )
+
+    def _libraries(self, flags: Sequence[str]) -> dict[str, str | None]:
+        return {
+            library: next(
+                (os.path.realpath(path) for path in map(self.dependencies.locate, places) if os.path.isfile(path)), None
+            )
+            for library, places in library_places(flags).items()
+        }
 
     def _cpu_features(self) -> list[str]:
         return sorted({feature for pack in self._objects for feature in pack.json_info.needs.cpu_features})

@@ -6,10 +6,11 @@ from typing import Any
 
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import identify
-from kernel_cache.compiler.scratch import Scratch, anchor, in_project
+from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.compiler.toolchains.base import DEPFILE, HostPreprocessor, Output, Toolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.options import split_command
 
 # What nvcc runs and reads besides headers, relative to its toolkit.
 _TOOLKIT_FILES = (
@@ -22,7 +23,7 @@ class NvccToolchain(Toolchain):
     variables = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_CCBIN", "PTXAS_FLAGS", "CUDAFE_FLAGS", "INCLUDES")
 
     def __init__(self, kernel: Kernel, host: Host) -> None:
-        words = kernel.compiler or host.once("nvcc", lambda: (_default_nvcc(host),))
+        words = kernel.compiler or host.once("nvcc", lambda: _default_nvcc(host))
         super().__init__(kernel, host, identify(host, words, "install the CUDA toolkit, or set CUDACXX or 'compiler'"))
 
     def fields(self) -> dict[str, Any]:
@@ -36,7 +37,7 @@ class NvccToolchain(Toolchain):
     def compile(self, scratch: Scratch) -> Output:
         kernel = self.kernel
         command, command_files = self.command()
-        flags, flag_files = anchor(kernel.flags, self.root)
+        flags, flag_files = self.flags()
         # nvcc splits an option at commas and hands it to a shell, so only plain values go on its command line.
         plain = [define for define in self.defines() if re.fullmatch(r"[\w=.+-]+", define)]
         others = [define[2:].replace("=", " ", 1) for define in self.defines() if define not in plain]
@@ -45,17 +46,27 @@ class NvccToolchain(Toolchain):
         for path in (kernel.source, *kernel.include_dirs):
             if found := re.search(r'[$`"\\,]', path):
                 raise scratch.failure(f"nvcc would misread the {found[0]} in the path {path}")
+        preprocessor, toolkit = self._probe(scratch, [*command, *self.include_flags(), *flags], defines)
+        flags = [f"-Xcompiler={flag}" for flag in preprocessor.flags] + flags
         arguments = [f"--{kernel.output}", *self._targets(), *defines, *self.include_flags(), *flags]
         _, warnings = scratch.run([*command, *arguments, "-MD", "-MF", DEPFILE, in_project(kernel.source), "-o", "out"])
-        preprocessor, toolkit = self._probe(scratch, [*command, *self.include_flags(), *flags], defines)
         reads = self.reads(scratch, preprocessor.folders, command_files + flag_files)
-        preprocessor.add_to(reads, self.dependencies)
+        preprocessor.add_to(reads, self)
         reads.optional += [os.path.join(toolkit, name) for name in _TOOLKIT_FILES]
         if any(flag.endswith("native") and "march" not in flag for flag in flags):
             reads.unkeyable = "a native architecture depends on this machine's GPU; set 'arch'"
         is_ptx = kernel.output == "ptx"
         needs = {"gpu_archs": [arch.replace("sm_", "compute_") if is_ptx else arch for arch in kernel.arch]}
         return Output(self.pack(scratch, scratch.read("out"), f".{kernel.output}", needs), warnings, reads)
+
+    def given_flags(self) -> list[str]:
+        """With nvcc's `-Ia,b` as `-Ia -Ib`."""
+        flags = super().given_flags()
+        return [
+            each
+            for flag in flags
+            for each in ([f"-I{folder}" for folder in flag[2:].split(",")] if flag.startswith("-I") else [flag])
+        ]
 
     def _targets(self) -> list[str]:
         if self.kernel.output != "fatbin":
@@ -79,7 +90,9 @@ class NvccToolchain(Toolchain):
         return self.host.once(("probe", self.root, *command), ask)
 
 
-def _default_nvcc(host: Host) -> str:
+def _default_nvcc(host: Host) -> tuple[str, ...]:
+    if chosen := os.environ.get("CUDACXX", "").strip():
+        return split_command(chosen, ".")
     homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"))
     choices = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    return os.environ.get("CUDACXX") or next((choice for choice in choices if host.which(choice)), "nvcc")
+    return (next((choice for choice in choices if host.which(choice)), "nvcc"),)

@@ -8,7 +8,7 @@ from typing import Any
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.includes import reachable
 from kernel_cache.compiler.program import Program, prefix_of
-from kernel_cache.compiler.scratch import Scratch, anchor, in_project
+from kernel_cache.compiler.scratch import Scratch, in_project, include_folders
 from kernel_cache.compiler.toolchains.base import Output, Toolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.source.kernel import Kernel
@@ -31,7 +31,7 @@ class NvrtcToolchain(Toolchain):
 
     def compile(self, scratch: Scratch) -> Output:
         kernel, library = self.kernel, self.program.command[0]
-        flags, flag_files = anchor(kernel.flags, self.root)
+        flags, flag_files = self.flags()
         arch = kernel.arch[0].replace("sm_", "compute_") if kernel.output == "ptx" else kernel.arch[0]
         # Where NVIDIA's other packages, or the toolkit, put cuda_fp16.h and the like.
         installed = [os.path.join(self.program.prefix, folder) for folder in ("include", "include/cccl")]
@@ -43,11 +43,7 @@ class NvrtcToolchain(Toolchain):
             )
         except CompileError as error:
             raise scratch.failure("NVRTC failed", str(error).partition("\n")[2]) from None
-        folders = [
-            folder
-            for option, previous in zip(options, ["", *options], strict=False)
-            if (folder := _include_folder(option, previous))
-        ]
+        folders = include_folders(options)
         reads = self.reads(scratch, folders, flag_files, depfile=False)
         reads.headers, missing = reachable(source, folders, self.dependencies.scanned)
         reads.optional += [*missing, *glob(os.path.join(escape(os.path.dirname(library)), "libnvrtc-builtins.so*"))]
@@ -61,12 +57,6 @@ class NvrtcToolchain(Toolchain):
             reads.unkeyable = "NVRTC does not say what a forced or precompiled header reads"
         pack = self.pack(scratch, scratch.read("out"), f".{kernel.output}", {"gpu_archs": [arch]})
         return Output(pack, warnings, reads)
-
-
-def _include_folder(option: str, previous: str) -> str:
-    if previous in ("-I", "--include-path"):
-        return option
-    return next((option[len(start) :] for start in ("--include-path=", "-I") if option.startswith(start)), "")
 
 
 def _find_library(host: Host) -> Program:

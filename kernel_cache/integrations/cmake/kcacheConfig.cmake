@@ -44,7 +44,14 @@ function(kcache_add_kernels target)
     list(GET pair 0 variable)
     list(GET pair 1 language)
     if(CMAKE_${language}_COMPILER)
-      list(APPEND compilers "${variable}=${CMAKE_${language}_COMPILER}")
+      set(words "\"${CMAKE_${language}_COMPILER}\" ${CMAKE_${language}_COMPILER_ARG1}")
+      if(CMAKE_${language}_COMPILER_TARGET AND CMAKE_${language}_COMPILE_OPTIONS_TARGET)
+        string(APPEND words " ${CMAKE_${language}_COMPILE_OPTIONS_TARGET}${CMAKE_${language}_COMPILER_TARGET}")
+      endif()
+      if(CMAKE_SYSROOT AND CMAKE_${language}_COMPILE_OPTIONS_SYSROOT)
+        string(APPEND words " \"${CMAKE_${language}_COMPILE_OPTIONS_SYSROOT}${CMAKE_SYSROOT}\"")
+      endif()
+      list(APPEND compilers "${variable}=${words}")
     endif()
   endforeach()
 
@@ -61,26 +68,27 @@ function(kcache_add_kernels target)
     set(table "${state}/include/${ARG_EMBED}.c" "${state}/include/${ARG_EMBED}.h")
   endif()
 
-  # kcache leaves unchanged outputs untouched, so a stamp says when it last ran.
+  # kcache leaves unchanged outputs untouched, so a stamp says when it last ran. It goes when they go.
+  set(stamp "${out}/.${target}.stamp")
   add_custom_command(
-    OUTPUT "${state}/stamp"
+    OUTPUT "${stamp}"
     BYPRODUCTS ${table}
     COMMAND "${CMAKE_COMMAND}" -E env ${compilers} "${KCACHE_EXECUTABLE}" build "${manifest}" --out "${out}"
-            ${options} --depfile "${state}/reads.d" --depfile-target "${state}/stamp"
-    COMMAND "${CMAKE_COMMAND}" -E touch "${state}/stamp"
+            ${options} --depfile "${state}/reads.d" --depfile-target "${stamp}"
+    COMMAND "${CMAKE_COMMAND}" -E touch "${stamp}"
     DEPENDS "${manifest}"
     DEPFILE "${state}/reads.d"
     COMMENT "Building the kernels of ${target}"
     VERBATIM)
 
   if(DEFINED ARG_EMBED)
-    add_custom_target(${target}_build DEPENDS "${state}/stamp")
+    add_custom_target(${target}_build DEPENDS "${stamp}")
     add_library(${target} STATIC ${table})
     add_dependencies(${target} ${target}_build)
     target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${state}/include>")
     set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   else()
-    add_custom_target(${target} ALL DEPENDS "${state}/stamp")
+    add_custom_target(${target} ALL DEPENDS "${stamp}")
   endif()
   set_target_properties(${target} PROPERTIES KCACHE_OUT "${out}")
 endfunction()
