@@ -35,7 +35,14 @@ class Dependencies:
     def __init__(self, host: Host, root: str, prefix: str) -> None:
         self._host = host
         self._root = root
-        self._prefix = os.path.join(prefix, "")
+        self._prefix = prefix = prefix.rstrip("/") + "/"
+        self._installed_folders = (
+            "/usr/include/",
+            "/usr/lib/",
+            f"{prefix}include/",
+            f"{prefix}lib",
+            f"{prefix}targets/",
+        )
 
     def path_of(self, name: str) -> str:
         if name.startswith(_TOOLCHAIN):
@@ -74,11 +81,14 @@ class Dependencies:
         files = self._names([*reads.headers, *reads.others])
         optional = places_looked(reads, self._scanned_header, self._is_installed, self._is_file)
         absent: set[str] = set()
-        for name in self._names([*optional, *reads.optional]):
-            if os.path.isfile(self.path_of(name)):
-                files.append(name)
-            elif not os.path.exists(self.path_of(name)):
-                absent.add(self._highest_missing(name))
+        # Remembered, since each CUDA kernel has the same two thousand. A stale answer can only cause a miss.
+        states: dict[str, tuple[str | None, str | None]] = self._host.once(("places", self._root, self._prefix), dict)
+        for place in filter(_is_outside_scratch, (*optional, *reads.optional)):
+            file, missing = states.get(place) or states.setdefault(place, self._state(self._name(place)))
+            if file is not None:
+                files.append(file)
+            elif missing is not None:
+                absent.add(missing)
         self._refuse_unkeyable(reads.headers)
         groups: list[Group] = [{"files": {}, "programs": {}, "absent": {}} for _ in range(3)]
         own_files, own_places, system = groups
@@ -126,8 +136,7 @@ class Dependencies:
                 raise UnkeyableError(f"{shown} {reason}")
 
     def _is_installed(self, spelt: str) -> bool:
-        folders = ("/usr/include/", "/usr/lib/", *(self._prefix + each for each in ("include/", "lib", "targets/")))
-        return os.path.normpath(spelt).startswith(folders) or "/bin/../targets/" in spelt
+        return os.path.normpath(spelt).startswith(self._installed_folders) or "/bin/../targets/" in spelt
 
     def _names(self, paths: Iterable[str]) -> list[str]:
         return [self._name(path) for path in paths if _is_outside_scratch(path)]
@@ -140,11 +149,14 @@ class Dependencies:
         path = os.path.join(self._host.once(("tidy", folder), lambda: _tidy(folder)), leaf)
         return _TOOLCHAIN + path[len(self._prefix) :] if path.startswith(self._prefix) else path
 
-    def _highest_missing(self, name: str) -> str:
-        """One missing folder stands for every header that was looked for in it."""
-        while (folder := os.path.dirname(name)) not in ("", "/") and not os.path.exists(self.path_of(folder + "/")):
+    def _state(self, name: str) -> tuple[str | None, str | None]:
+        """The name if it is a file; or if nothing is there, what must stay absent."""
+        if os.access(self.path_of(name), os.F_OK):
+            return name if os.path.isfile(self.path_of(name)) else None, None
+        # One missing folder stands for every header that was looked for in it.
+        while (folder := os.path.dirname(name)) not in ("", "/") and not os.access(self.path_of(folder + "/"), os.F_OK):
             name = folder
-        return name
+        return None, name
 
     def _shown(self, name: str) -> str:
         return self.path_of(name) if name.startswith(_TOOLCHAIN) else name

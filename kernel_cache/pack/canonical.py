@@ -13,13 +13,15 @@ Every value starts with a one-letter tag. Lengths and counts are 8 bytes, big-en
 
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
+from functools import lru_cache
 
 from kernel_cache.errors import ArgumentError, brief
 from kernel_cache.pack.jsonio import MAX_DEPTH
 
 _head = struct.Struct(">cQ").pack
 _double = struct.Struct(">cd").pack
+_SHORT = 200
 _NAN = b"d" + bytes.fromhex("7ff8000000000000")
 
 
@@ -36,33 +38,45 @@ def encode(value: object, *, whole_floats_as_integers: bool = False) -> bytes:
 
 def _encode(value: object, parts: list[bytes], merge_numbers: bool, depth: int) -> None:
     if isinstance(value, str):
-        text = value.encode("utf-8", "surrogatepass")
-        parts += (_head(b"s", len(text)), text)
+        parts.append(_short_text(value) if len(value) < _SHORT else _text(value))
+    elif isinstance(value, (list, tuple)):
+        parts.append(_container(b"l", value, depth))
+        for item in value:
+            _encode(item, parts, merge_numbers, depth + 1)
     elif value is None or isinstance(value, bool):
         parts.append(b"n" if value is None else b"t" if value else b"f")
     elif isinstance(value, int) or (merge_numbers and isinstance(value, float) and value.is_integer()):
         digits = b"%d" % value
         parts += (_head(b"i", len(digits)), digits)
-    elif isinstance(value, float):
-        parts.append(_double(b"d", value) if value == value else _NAN)
-    elif isinstance(value, (bytes, bytearray)):
-        parts += (_head(b"b", len(value)), bytes(value))
-    elif depth >= MAX_DEPTH:
-        raise ArgumentError(f"the value nests deeper than the limit of {MAX_DEPTH} levels")
-    elif isinstance(value, (list, tuple)):
-        parts.append(_head(b"l", len(value)))
-        for item in value:
-            _encode(item, parts, merge_numbers, depth + 1)
     elif isinstance(value, (dict, Mapping)):  # dict first, as the abstract check is slow
         for name in value:
             if not isinstance(name, str):
                 raise ArgumentError(f"a mapping's keys must be text, not {brief(name)}")
-        parts.append(_head(b"m", len(value)))
+        parts.append(_container(b"m", value, depth))
         for name in sorted(value):  # code points sort as their UTF-8 bytes do
-            _encode(name, parts, merge_numbers, depth)
+            parts.append(_short_text(name) if len(name) < _SHORT else _text(name))
             _encode(value[name], parts, merge_numbers, depth + 1)
+    elif isinstance(value, float):
+        parts.append(_double(b"d", value) if value == value else _NAN)
+    elif isinstance(value, (bytes, bytearray)):
+        parts += (_head(b"b", len(value)), bytes(value))
     else:
         raise ArgumentError(_why_refused(value))
+
+
+def _text(value: str) -> bytes:
+    text = value.encode("utf-8", "surrogatepass")
+    return _head(b"s", len(text)) + text
+
+
+# Field names and flags repeat in every key of a batch.
+_short_text = lru_cache(maxsize=1024)(_text)
+
+
+def _container(tag: bytes, value: Sized, depth: int) -> bytes:
+    if depth >= MAX_DEPTH:
+        raise ArgumentError(f"the value nests deeper than the limit of {MAX_DEPTH} levels")
+    return _head(tag, len(value))
 
 
 def _why_refused(value: object) -> str:

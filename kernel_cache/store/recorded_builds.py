@@ -15,13 +15,14 @@ from kernel_cache.store.records import RECORD_SUFFIX, Group, Result, read_result
 class RecordedBuilds:
     def __init__(self, cache: KernelCache) -> None:
         self._cache = cache
+        self._groups: dict[str, Group] = {}
         # Why a base key's entry could not be used, kept until its build counts the miss.
         self._miss_reasons: dict[str, str] = {}
 
     def results(self, base: KernelKey) -> Iterator[Result]:
         """The recorded results, newest first, tier by tier."""
         for root in self._cache._lookup.roots:
-            yield from read_results(root, base)
+            yield from read_results(root, base, self._groups)
 
     def entry(self, base: KernelKey, digest: str, *, counted: bool) -> KernelPack | None:
         name = f"{base.label}_{digest[:32]}"
