@@ -1,14 +1,16 @@
 """The average cost of an insert with a size limit in force, in a cache with room and in a full one.
 
-"With room" times the last inserts that fill the cache. "Full" then times whole cycles of eviction, so every
-scan and every deletion is counted. diskcache gets the same values under a limit of the same number of them.
+"With room" times the last inserts that fill each cache. "Full" then times whole cycles of eviction, so every
+scan and every deletion is counted. diskcache gets the same values, under a limit of about as many of them.
+The caches take turns in short blocks, so that each meets the same state of the machine and the file system.
 """
 
-import argparse
+import itertools
 import os
 import random
 import tempfile
 import time
+from contextlib import ExitStack
 
 import diskcache
 from machine import describe_machine
@@ -17,43 +19,59 @@ from kernel_cache import KernelCache, KernelKey, KernelPack
 
 SIZE = 16 << 10
 PAYLOAD = random.Random(0).randbytes(SIZE)
+PACK = KernelPack.create("bench", PAYLOAD)
+ENTRIES = (1000, 100_000)
+BLOCK = 100
+# Eviction frees a fifth of a cache at a time, so the second number is whole cycles at either size.
+INSERTS = {"with room": 900, "full": 20_000}
+
+numbers = itertools.count()
 
 
-def average(insert, keys):
-    os.sync()
-    started = time.perf_counter()
-    for key in keys:
-        insert(key)
-    return (time.perf_counter() - started) / len(keys) * 1e6
+def new_keys(count):
+    return [KernelKey("bench", {"index": f"{next(numbers):07}"}) for _ in range(count)]
 
 
-def measure(entries):
-    # Eviction frees a fifth of the cache at a time, so this many inserts are a whole number of cycles.
-    overflow = entries // 5 * max(1, 20_000 // entries)
-    keys = [KernelKey("bench", {"index": f"{index:07}"}) for index in range(entries + overflow)]
-    timed = min(entries, 5000) - 1
-    phases = keys[: entries - timed], keys[entries - timed : entries], keys[entries:]
-    pack = KernelPack.create("bench", PAYLOAD)
-    with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder:
-        with KernelCache(f"{folder}/probe") as probe:
-            probe.insert(keys[0], pack)
-            entry_size = probe.stats()["bytes"]
-        with KernelCache(f"{folder}/kcache", max_size=entries * entry_size, strict=True) as cache:
-            ours = [average(lambda key: cache.insert(key, pack), phase) for phase in phases]
-            assert cache.stats()["evictions"] >= overflow
-        with diskcache.Cache(f"{folder}/diskcache", size_limit=entries * (SIZE + 1024)) as peer:
-            theirs = [average(lambda key: peer.set(key.name, PAYLOAD), phase) for phase in phases]
-    return zip(("with room", "full"), ours[1:], theirs[1:], strict=True)
+def open_caches(folder, stack):
+    """A function that inserts a key, for each size and each cache."""
+    with KernelCache(f"{folder}/probe") as probe:
+        probe.insert(new_keys(1)[0], PACK)
+        entry_size = probe.stats()["bytes"]
+    inserters = {}
+    for entries in ENTRIES:
+        ours = stack.enter_context(KernelCache(f"{folder}/k{entries}", max_size=entries * entry_size, strict=True))
+        peer = stack.enter_context(diskcache.Cache(f"{folder}/d{entries}", size_limit=entries * (SIZE + 1024)))
+        inserters[entries, "kcache"] = lambda key, ours=ours: ours.insert(key, PACK)
+        inserters[entries, "diskcache"] = lambda key, peer=peer: peer.set(key.name, PAYLOAD)
+    return inserters
+
+
+def averages(inserters, count):
+    seconds = dict.fromkeys(inserters, 0.0)
+    for _ in range(count // BLOCK):
+        for name, insert in inserters.items():
+            keys = new_keys(BLOCK)
+            started = time.perf_counter()
+            for key in keys:
+                insert(key)
+            seconds[name] += time.perf_counter() - started
+    return {name: total / count * 1e6 for name, total in seconds.items()}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--entries", type=int, nargs="+", default=[1000, 100_000])
     print(f"Insert of 16 KiB, µs ({describe_machine()})")
-    print(f"{'entries':>9}{'cache':>11}{'kcache':>9}{'diskcache':>11}{'ratio':>8}")
-    for entries in parser.parse_args().entries:
-        for state, ours, theirs in measure(entries):
-            print(f"{entries:>9,}{state:>11}{ours:>9.0f}{theirs:>11.0f}{ours / theirs:>7.2f}x", flush=True)
+    print(f"{'cache':<10}{'entries':>9}{'kcache':>9}{'diskcache':>11}{'ratio':>8}")
+    with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder, ExitStack() as stack:
+        inserters = open_caches(folder, stack)
+        for (entries, _), insert in inserters.items():
+            for key in new_keys(entries - INSERTS["with room"]):
+                insert(key)
+        os.sync()
+        for state, count in INSERTS.items():
+            costs = averages(inserters, count)
+            for entries in ENTRIES:
+                ours, theirs = costs[entries, "kcache"], costs[entries, "diskcache"]
+                print(f"{state:<10}{entries:>9,}{ours:>9.0f}{theirs:>11.0f}{ours / theirs:>7.2f}x", flush=True)
 
 
 if __name__ == "__main__":
