@@ -170,7 +170,7 @@ def test_waiters_do_not_queue_for_a_kernel_that_cannot_be_stored(root):
         with started.get_lock():
             started.value += 1
             is_late = started.value > 2
-        time.sleep(0.5) if not is_late else barrier.wait(PATIENCE)
+        barrier.wait(PATIENCE) if is_late else time.sleep(1.5)
         return make_pack(bytes(5000))
 
     assert together(5, lambda _: len(KernelCache(root, max_size=1000).get_or_build(KEY, build).binary)) == [5000] * 5
