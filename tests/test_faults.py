@@ -54,7 +54,8 @@ def test_each_error_at_each_file_call(tmp_path, caplog, warnings, monkeypatch, n
             if index == step or (lasting and index > step):
                 raise OSError(number, os.strerror(number))
 
-        root = tmp_path / f"{step}-{strict}/cache"
+        root = tmp_path / "attempt/cache"
+        shutil.rmtree(root.parent, ignore_errors=True)
         root.parent.mkdir()
         if (tmp_path / "prepared").exists():
             shutil.copytree(tmp_path / "prepared", root)
