@@ -54,9 +54,10 @@ def test_each_error_at_each_file_call(tmp_path, caplog, warnings, monkeypatch, n
             if index == step or (lasting and index > step):
                 raise OSError(number, os.strerror(number))
 
-        root = tmp_path / "attempt/cache"
-        shutil.rmtree(root.parent, ignore_errors=True)
-        root.parent.mkdir()
+        # A new path each time: an earlier cache flushes when it is collected, and must not add to the calls.
+        root = tmp_path / f"attempts/{step}-{strict}/cache"
+        shutil.rmtree(tmp_path / "attempts", ignore_errors=True)
+        root.parent.mkdir(parents=True)
         if (tmp_path / "prepared").exists():
             shutil.copytree(tmp_path / "prepared", root)
         with (
