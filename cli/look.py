@@ -59,7 +59,7 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
 
 
 def _summary(root: str, name: str) -> dict[str, Any] | None:
-    from kernel_cache.errors import KernelCacheError, NotAKernelError, explain_os_error, printable
+    from kernel_cache.errors import KernelCacheError, NotAKernelError, describe
     from kernel_cache.pack.careful import read_summary
 
     path = os.path.join(root, name + ".json")
@@ -72,7 +72,7 @@ def _summary(root: str, name: str) -> dict[str, Any] | None:
     except KernelCacheError as error:
         return row | {"problem": str(error)}
     except OSError as error:
-        return row | {"problem": printable(explain_os_error(error, path))} if os.path.lexists(path) else None
+        return row | {"problem": describe(error, path)} if os.path.lexists(path) else None
     entries = [entry.name for entry in info.entries]
     return row | {
         "dialect": info.dialect,

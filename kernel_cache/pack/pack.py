@@ -217,6 +217,10 @@ class KernelPack:
         member: Mapping[str, Any] = self._document.get(MEMBER, {})
         return member
 
+    def _size(self) -> int:
+        """The bytes of its JSON, binary and further files."""
+        return len(self._raw) + len(self._binary) + sum(map(len, self._files.values()))
+
     def _with_files(self, files: Mapping[str, bytes]) -> "KernelPack":
         pack = self._sealed(self._name, None, files=_listed(files))
         pack._files = MappingProxyType(dict(files))

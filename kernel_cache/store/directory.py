@@ -231,7 +231,7 @@ class _Drafts:
 
 
 def stored_size(pack: KernelPack, info: bytes | None) -> int:
-    return len(pack._raw) + len(pack.binary) + sum(map(len, pack.files.values())) + len(info or b"")
+    return pack._size() + len(info or b"")
 
 
 def delete_files(base: str, paths: Iterable[str]) -> None:

@@ -74,7 +74,7 @@ class Lookup:
         for name in dict.fromkeys(names):
             _, pack, _ = self.find(name, None)
             if pack is not None:
-                size = len(pack._raw) + len(pack.binary) + sum(map(len, pack.files.values()))
+                size = pack._size()
                 if size <= max_bytes:
                     max_bytes -= size
                     loaded[name] = pack

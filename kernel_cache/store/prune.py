@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
-from kernel_cache.errors import DamagedError, KernelCacheError, explain_os_error, printable
+from kernel_cache.errors import DamagedError, KernelCacheError, describe
 from kernel_cache.pack.reader import read_pack
 from kernel_cache.pack.request import has_our_info
 from kernel_cache.store.counters import Counters
@@ -109,7 +109,7 @@ class _Pruning:
                 if not remove_if_unchanged(self._directory, item):
                     return False
             except OSError as error:
-                self._result.problems[item.name] = printable(explain_os_error(error, item.name))
+                self._result.problems[item.name] = describe(error, item.name)
                 return False
         self._result.removed.append(item.name)
         self._result.bytes += item.size

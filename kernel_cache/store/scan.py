@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from kernel_cache.errors import DamagedError, NewerFormatError, NotAKernelError, explain_os_error, printable
+from kernel_cache.errors import DamagedError, NewerFormatError, NotAKernelError, describe, printable
 from kernel_cache.pack.careful import binary_names, read_carefully
 from kernel_cache.pack.names import FILES_SUFFIX, is_skipped_folder
 from kernel_cache.store.records import is_record
@@ -61,7 +61,7 @@ def list_tree(root: str, is_left_out: Callable[[str], bool] | None = None) -> Li
         try:
             files, folders = list_folder(os.path.join(root, prefix))
         except OSError as error:
-            reason = printable(explain_os_error(error, root))
+            reason = describe(error, root)
             listing.unlisted.append(Verdict(prefix or ".", Status.DAMAGED, reason))
             continue
         stems = {name[:-5] for name in files if name.endswith(".json")}
@@ -105,7 +105,7 @@ def judge(root: str, name: str) -> Verdict | None:
             return Verdict(name, Status.DAMAGED, printable(f"{path}: is a broken symbolic link"))
         return None
     except OSError as error:
-        return Verdict(name, Status.DAMAGED, printable(explain_os_error(error, path)))
+        return Verdict(name, Status.DAMAGED, describe(error, path))
     folder = os.path.dirname(name)
     borrowed = tuple(os.path.join(folder, file) for file in binary_names(pack.name, pack.json_info)[1:])
     return Verdict(name, Status.OK, None, len(pack.binary) + sum(map(len, pack.files.values())), borrowed)
