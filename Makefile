@@ -1,15 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_hit builds insert
+BENCHMARKS ?= first_hit builds insert launches leaks
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint bench stress kernel_meta clean
+.PHONY: demo test test-gpu lint bench stress kernel_meta clean
 
 demo: $(VENV)/.installed
 	@PATH="$(BIN):$$PATH" sh fixtures/demo.sh
 
 test: $(VENV)/.installed-dev
 	"$(BIN)/python" -m pytest -n auto $(PYTEST_ARGS)
+	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; fi
+
+# Apart from the others, which load a double of the driver.
+test-gpu: $(VENV)/.installed-dev
+	"$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .
@@ -21,7 +26,7 @@ lint: $(VENV)/.installed-dev
 bench:
 	$(PYTHON) -m venv "$(VENV)/bench"
 	rm -rf build
-	"$(VENV)/bench/bin/python" -m pip install --quiet . diskcache
+	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all]" diskcache
 	for name in $(BENCHMARKS); do "$(VENV)/bench/bin/python" benchmarks/$$name.py || exit; done
 
 stress: $(VENV)/.installed-dev
@@ -40,5 +45,5 @@ $(VENV)/.installed: pyproject.toml
 	@touch "$@"
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	"$(BIN)/python" -m pip install --quiet --editable ".[dev,cuda]"
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev,all]"
 	@touch "$@"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .output import complain, json_option, print_json, print_table, relay, say, with_progress
+from .output import complain, device_option, json_option, print_json, print_table, relay, say, with_progress
 from .targets import open_cache
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ _MOST_HITS_LISTED = 20
 @click.option("--check", is_flag=True, help="Compile and write nothing; list what is missing.")
 @click.option("--force", is_flag=True, help="Compile even what is cached.")
 @click.option("--jobs", "-j", type=click.IntRange(min=1), metavar="N", help="Compilers at once. Default: all cores.")
+@device_option
 @json_option
 @click.pass_obj
 def build(
@@ -41,6 +42,7 @@ def build(
     check: bool,
     force: bool,
     jobs: int | None,
+    device: str | None,
     as_json: bool,
 ) -> None:
     """Compile the kernels of MANIFEST that are not cached.
@@ -68,7 +70,7 @@ def build(
     outcomes = build_batch(
         read_manifest(manifest),
         open_cache(directory),
-        Options(link, force, check, jobs),
+        Options(link, force, check, jobs, device),
         lambda compiles, total: with_progress(compiles, total, "compiling"),
     )
     written = []

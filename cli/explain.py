@@ -7,7 +7,7 @@ import click
 
 from kernel_cache.errors import ArgumentError, suggestion
 
-from .output import json_option, print_json, say
+from .output import device_option, json_option, print_json, say
 from .targets import matching_names, no_such_entry, open_cache
 
 if TYPE_CHECKING:
@@ -20,9 +20,10 @@ _MOST_REASONS_SHOWN = 8
 @click.command()
 @click.argument("words", metavar="[MANIFEST] [NAME]...", nargs=-1)
 @click.option("--link", metavar="NAME", help="Explain the build that has this --link.")
+@device_option
 @json_option
 @click.pass_obj
-def explain(directory: str | None, words: tuple[str, ...], link: str | None, as_json: bool) -> None:
+def explain(directory: str | None, words: tuple[str, ...], link: str | None, device: str | None, as_json: bool) -> None:
     """Say why kernels would miss, or why one was built.
 
     NAME is a kernel of MANIFEST, which is kernels.toml by default. With no manifest, NAME is an entry of the
@@ -38,9 +39,9 @@ def explain(directory: str | None, words: tuple[str, ...], link: str | None, as_
     cache = open_cache(directory)
     is_manifest = bool(words) and (words[0].endswith(".toml") or ("/" in words[0] and os.path.isdir(words[0])))
     if is_manifest or words[:1] == (".",):
-        explanations = _for_manifest(cache, words[0], words[1:], link)
+        explanations = _for_manifest(cache, words[0], words[1:], link, device)
     elif not words or _are_kernels_here(words):
-        explanations = _for_manifest(cache, ".", words, link)
+        explanations = _for_manifest(cache, ".", words, link, device)
     else:
         explanations = [_for_entry(cache, word) for word in words]
     if as_json:
@@ -63,7 +64,9 @@ def _are_kernels_here(names: tuple[str, ...]) -> bool:
     return bool(set(names) & {name for kernel in kernels for name in (kernel.name, kernel.entry)})
 
 
-def _for_manifest(cache: "KernelCache", manifest: str, names: tuple[str, ...], link: str | None) -> list["Explanation"]:
+def _for_manifest(
+    cache: "KernelCache", manifest: str, names: tuple[str, ...], link: str | None, device: str | None
+) -> list["Explanation"]:
     from kernel_cache.compiler.explain import explain_kernels
     from kernel_cache.compiler.manifest import read_manifest
 
@@ -73,7 +76,7 @@ def _for_manifest(cache: "KernelCache", manifest: str, names: tuple[str, ...], l
         if name not in known:
             raise ArgumentError(f"the manifest has no kernel {name!r}{suggestion(name, known)}")
     chosen = [kernel for kernel in kernels if not names or kernel.name in names or kernel.entry in names]
-    return explain_kernels(chosen, cache, as_objects=link is not None)
+    return explain_kernels(chosen, cache, as_objects=link is not None, device=device)
 
 
 def _for_entry(cache: "KernelCache", target: str) -> "Explanation":

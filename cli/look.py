@@ -128,6 +128,7 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
         "block": info.block,
         "global_size": info.global_size,
         "local_size": info.local_size,
+        "shared_memory": info.shared_memory,
         "needs": asdict(info.needs),
         "workspaces": info.workspaces,
         "op_para_size": info.op_para_size,
@@ -160,7 +161,8 @@ def _print_description(report: dict[str, Any]) -> None:
         "block": " x ".join(map(str, report["block"] or ())),
         "global size": " x ".join(map(str, report["global_size"])),
         "local size": " x ".join(map(str, report["local_size"])),
-        "needs": " ".join(report["needs"]["gpu_archs"] + report["needs"]["cpu_features"]),
+        "shared memory": report["shared_memory"],
+        "needs": report["needs"]["device"] or " ".join(report["needs"]["gpu_archs"] + report["needs"]["cpu_features"]),
         "workspaces": "; ".join(supplied(size) + " bytes" * (size != -1) for size in report["workspaces"]),
         "tiling": report["op_para_size"] and f"{report['op_para_size']:,} bytes",
     }

@@ -8,7 +8,7 @@ import click
 import kernel_cache
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error
 
-from . import build, configure, edit, explain, look, run, stats, upkeep, verify
+from . import build, configure, devices, edit, explain, look, run, stats, upkeep, verify
 from .output import complain
 
 
@@ -83,6 +83,6 @@ def completion(shell: str) -> None:
 
 for command in (
     *(look.ls, look.show, verify.verify, edit.add, edit.rm, run.run, build.build, explain.explain),
-    *(stats.stats, upkeep.prune, upkeep.clear, configure.config, configure.doctor),
+    *(stats.stats, upkeep.prune, upkeep.clear, configure.config, configure.doctor, devices.devices),
 ):
     main.add_command(command)

@@ -11,6 +11,9 @@ from kernel_cache.errors import printable
 _Item = TypeVar("_Item")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+device_option = click.option(
+    "--device", metavar="DEVICE", help="Compile OpenCL, and CUDA with no arch, for this device. Default: opencl:0."
+)
 dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Say what would be deleted, and delete nothing.")
 
 

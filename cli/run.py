@@ -13,11 +13,13 @@ from .output import count, json_option, print_json, print_table, say
 from .targets import complete_name, find_pack, open_cache
 
 _VALUES_SHOWN = 4
+_DEVICES = {"opencl": "opencl", "cuda": "cuda", "aicore": "ascend"}
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # so that -0.5 is a value
 @click.argument("target", metavar="NAME|FILE", shell_complete=complete_name)
 @click.argument("values", metavar="[VALUE]...", nargs=-1)
+@click.option("--device", metavar="DEVICE", help="Such as cuda:1. Default: the first of the kernel's kind.")
 @click.option("--entry", metavar="NAME", help="The function to run, if the kernel lists several.")
 @click.option(
     "--size",
@@ -38,6 +40,7 @@ def run(
     directory: str | None,
     target: str,
     values: tuple[str, ...],
+    device: str | None,
     entry: str | None,
     size: int,
     seed: int,
@@ -45,7 +48,7 @@ def run(
     out: str | None,
     as_json: bool,
 ) -> None:
-    """Run a CPU kernel and time it.
+    """Run a kernel and time it.
 
     A VALUE is a .npy file or a number, in the kernel's order or as NAME=VALUE. Tensors that are not given
     are random: floats from 0 to 1, integers 0 or 1.
@@ -65,10 +68,12 @@ def run(
         if re.match(r"-(?![0-9.]|inf)", value):
             raise click.NoSuchOption(value)
     pack = find_pack(directory, target)
-    mod = KernelManager("cpu", open_cache(directory)).load(pack, entry)
+    mod = KernelManager(device or _DEVICES.get(pack.json_info.processor, "cpu"), open_cache(directory)).load(
+        pack, entry
+    )
     signature = mod.signature
     if signature is None:
-        is_akg = pack.json_info.dialect == "akg-cpu"
+        is_akg = pack.json_info.kernel_type == "akg"
         raise ArgumentError(
             f"{pack.name}: nothing describes its arguments: "
             + ("its .info is missing, damaged or another kernel's" if is_akg else "give it 'args' in its manifest")
@@ -92,7 +97,7 @@ def run(
     described = [_describe(name, array) for name, array in results.items()]
     if as_json:
         timing = {"calls": repeat, "best_seconds": best, "median_seconds": median}
-        print_json({"name": pack.name, "entry": mod.name, "outputs": described, **timing})
+        print_json({"name": pack.name, "entry": mod.name, "device": str(mod.context), "outputs": described, **timing})
         return
     print_table((each["name"], f"{each['dtype']}{each['shape']}", _preview(each)) for each in described)
     say(f"{mod.name}: best {_duration(best)}, median {_duration(median)} of {count(repeat, 'call')}")

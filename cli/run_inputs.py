@@ -8,7 +8,7 @@ import numpy as np
 
 from kernel_cache.errors import ArgumentError, brief, explain_os_error, suggestion
 from kernel_cache.pack.signature import INTEGER_RANGES, Argument, Signature
-from kernel_cache.runtime.arrays import Array, numpy_dtype
+from kernel_cache.runtime.host_arrays import Array, numpy_dtype
 from kernel_cache.store.units import parse_switch
 
 
@@ -95,7 +95,7 @@ def _number(argument: Argument, text: str) -> int | float:
 
 
 def _random_array(argument: Argument, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
-    dtype = numpy_dtype(argument)
+    dtype = numpy_dtype(argument.dtype)
     try:
         # Integers may be indices, and small ones are the least likely to lead out of a buffer.
         numbers = generator.integers(0, 2, shape) if dtype.kind in "biu" else generator.random(shape)

@@ -5,10 +5,12 @@ Names are imported on first use, so a program that only reads a cache never load
 
 TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
 if TYPE_CHECKING:
+    from kernel_cache.compiler.manifest import read_manifest
     from kernel_cache.errors import (
         ArgumentError,
         CompileError,
         DamagedError,
+        DeviceError,
         KernelCacheError,
         LoadError,
         MissError,
@@ -17,10 +19,14 @@ if TYPE_CHECKING:
     from kernel_cache.pack.enums import Dialect, KernelType, Processor
     from kernel_cache.pack.json_info import KernelJsonInfo
     from kernel_cache.pack.pack import KernelPack
-    from kernel_cache.runtime.context import Address, DeviceContext, DeviceContextKey, Stub
+    from kernel_cache.runtime.context import DeviceContext, DeviceContextKey
+    from kernel_cache.runtime.device_array import DeviceArray
     from kernel_cache.runtime.devices import get_device
     from kernel_cache.runtime.kernel_mod import KernelMod
     from kernel_cache.runtime.launch_kernel import LaunchKernel
+    from kernel_cache.runtime.launch_options import LaunchOptions
+    from kernel_cache.runtime.memory import Address
+    from kernel_cache.runtime.stub import Stub
     from kernel_cache.source.kernel import Kernel
     from kernel_cache.store.cache import KernelCache
     from kernel_cache.store.key import KernelKey
@@ -33,8 +39,10 @@ __all__ = [
     "ArgumentError",
     "CompileError",
     "DamagedError",
+    "DeviceArray",
     "DeviceContext",
     "DeviceContextKey",
+    "DeviceError",
     "Dialect",
     "Kernel",
     "KernelCache",
@@ -47,23 +55,38 @@ __all__ = [
     "KernelPack",
     "KernelType",
     "LaunchKernel",
+    "LaunchOptions",
     "LoadError",
     "MissError",
     "Processor",
     "Stub",
     "get_device",
+    "read_manifest",
 ]
 
 _EXPORTS = {
-    "errors": ("ArgumentError", "CompileError", "DamagedError", "KernelCacheError", "LoadError", "MissError"),
+    "compiler.manifest": ("read_manifest",),
+    "errors": (
+        "ArgumentError",
+        "CompileError",
+        "DamagedError",
+        "DeviceError",
+        "KernelCacheError",
+        "LoadError",
+        "MissError",
+    ),
     "manager": ("KernelManager",),
     "pack.enums": ("Dialect", "KernelType", "Processor"),
     "pack.json_info": ("KernelJsonInfo",),
     "pack.pack": ("KernelPack",),
-    "runtime.context": ("Address", "DeviceContext", "DeviceContextKey", "Stub"),
+    "runtime.context": ("DeviceContext", "DeviceContextKey"),
+    "runtime.device_array": ("DeviceArray",),
     "runtime.devices": ("get_device",),
     "runtime.kernel_mod": ("KernelMod",),
     "runtime.launch_kernel": ("LaunchKernel",),
+    "runtime.launch_options": ("LaunchOptions",),
+    "runtime.memory": ("Address",),
+    "runtime.stub": ("Stub",),
     "source.kernel": ("Kernel",),
     "store.cache": ("KernelCache",),
     "store.key": ("KernelKey",),

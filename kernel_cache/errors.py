@@ -28,6 +28,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {near[0]!r}?" if near else ""
 
 
+def install_advice(package: str, extra: str) -> str:
+    return f"{package} is not installed; run: pip install 'kernel-cache[{extra}]'"
+
+
 def explain_os_error(error: OSError, path: str) -> str:
     """`path: cause`, without Python's `[Errno N]`."""
     return f"{error.filename2 or error.filename or path}: {error.strerror or error}"
@@ -71,6 +75,14 @@ class CompileError(KernelCacheError):
 
 class LoadError(KernelCacheError):
     """A device refused an intact binary."""
+
+
+class WrongDeviceError(LoadError):
+    """A binary is for another device, so building it again would not help."""
+
+
+class DeviceError(KernelCacheError):
+    """A device or its library is missing, or a call failed. The message has the driver's name for the error."""
 
 
 class ArgumentError(KernelCacheError, TypeError, ValueError):

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from kernel_cache.errors import ArgumentError, LoadError, printable
+from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, printable
 from kernel_cache.pack.json_info import EntryPoint
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.runtime.context import DeviceContext, DeviceContextKey, Module, Stub
+from kernel_cache.runtime.context import DeviceContext, DeviceContextKey
 from kernel_cache.runtime.devices import get_device
 from kernel_cache.runtime.kernel_mod import KernelMod
+from kernel_cache.runtime.stub import Module, Stub
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
 from kernel_cache.store.report import logger
@@ -52,8 +53,10 @@ class KernelManager:
         with self._lock:
             return list(self._stubs.values())
 
-    def register(self, pack: KernelPack | Kernel, entry: str | None = None, *, force_reload: bool = False) -> Stub:
-        """The stub of a function, loading its binary if that is new. `entry` picks one of several.
+    def register(
+        self, pack: KernelPack | Kernel, entry: str | int | None = None, *, force_reload: bool = False
+    ) -> Stub:
+        """The stub of a function, loading its binary if that is new. `entry` is a name or a tiling key.
 
         `force_reload` loads a fresh copy; the old one is unloaded when nothing uses it any more.
         """
@@ -65,7 +68,7 @@ class KernelManager:
         pack, module = self._prepare(pack, force_reload)
         return self._register(pack, module, [_pick_entry(pack, entry)])[0]
 
-    def load(self, kernel: KernelPack | Kernel, entry: str | None = None) -> KernelMod:
+    def load(self, kernel: KernelPack | Kernel, entry: str | int | None = None) -> KernelMod:
         """A callable kernel. A Kernel is compiled if it is not in the cache."""
         return KernelMod(self.context, self.register(kernel, entry))
 
@@ -108,7 +111,9 @@ class KernelManager:
         if isinstance(source, Kernel):
             from kernel_cache.compiler.build import build_kernel
 
-            pack, module = self._load_built(lambda: build_kernel(source, self.cache), reload)
+            if not self.context.processor.admits(source.processor):
+                raise LoadError(f"{source.name}: is a kernel for {source.processor}, and this device is {self.context}")
+            pack, module = self._load_built(lambda: build_kernel(source, self.cache, self.context), reload)
         elif not isinstance(source, KernelPack):
             raise ArgumentError(f"expected a KernelPack or a Kernel, not {type(source).__name__}")
         elif self.context.needs_linking(source):
@@ -140,6 +145,8 @@ class KernelManager:
             logger().warning("kcache: %s", printable(f"{build.pack.name}: is not cached, because {build.uncached}"))
         try:
             return build.pack, self._load(build.pack, reload)
+        except WrongDeviceError:
+            raise
         except LoadError as error:
             with self._lock:
                 is_stale = not build.compiled and build.pack.name not in self._rebuilt
@@ -170,23 +177,33 @@ class KernelManager:
         return len(dropped)
 
 
-def _pick_entry(pack: KernelPack, entry: str | None) -> EntryPoint:
+def _pick_entry(pack: KernelPack, entry: str | int | None) -> EntryPoint:
     points = pack.json_info.entries
-    if entry is not None:
-        if not isinstance(entry, str):
-            raise ArgumentError(f"entry must be a function's name, not {type(entry).__name__}")
+    if isinstance(entry, str):
         return next((point for point in points if point.name == entry), EntryPoint(entry))
-    if len(points) > 1:
-        listed = ", ".join(point.name for point in points[:5]) + (", …" if len(points) > 5 else "")
-        raise ArgumentError(f"{pack.name}: has {len(points)} entries, so choose one of: {listed}")
-    return points[0]
+    if entry is None:
+        if len(points) > 1:
+            listed = _first_few([point.name for point in points])
+            raise ArgumentError(f"{pack.name}: has {len(points)} entries, so choose one of: {listed}")
+        return points[0]
+    if not hasattr(entry, "__index__"):
+        raise ArgumentError(f"entry must be a function's name or a tiling key, not {type(entry).__name__}")
+    for point in points:
+        if point.tiling_key == int(entry):
+            return point
+    listed = _first_few([str(point.tiling_key) for point in points if point.tiling_key is not None])
+    raise ArgumentError(f"{pack.name}: has no tiling key {entry}; it has {listed or 'none'}")
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (", …" if len(names) > 5 else "")
 
 
 def _launch_metadata(pack: KernelPack) -> str:
     """As text, which Python hashes once for all the entries of a pack."""
     info = pack.json_info
-    sizes = (info.block_dim, info.grid, info.block, info.global_size, info.local_size, info.workspaces)
-    buffers = (info.args, info.parameters, info.op_para_size, info.overflow_size, info.intercore_sync)
+    sizes = (info.block_dim, info.grid, info.block, info.global_size, info.local_size, info.shared_memory)
+    buffers = (info.args, info.parameters, info.workspaces, info.op_para_size, info.overflow_size, info.intercore_sync)
     return repr((info.dialect, info.magic, sizes, buffers))
 
 
@@ -195,5 +212,6 @@ def _naming(pack: KernelPack) -> Iterator[None]:
     """A device gives the cause of a refusal; this adds which file it was."""
     try:
         yield
-    except LoadError as error:
-        raise LoadError(f"{pack.path or pack.name}: {error}") from error.__cause__
+    except (LoadError, DeviceError) as error:
+        kind = WrongDeviceError if isinstance(error, WrongDeviceError) else LoadError
+        raise kind(f"{pack.path or pack.name}: {error}") from error.__cause__

@@ -1,12 +1,17 @@
+import importlib.util
 import os
 import shutil
+import subprocess
+import sys
 from importlib.metadata import entry_points
 
+import filelock
 import pytest
 from click.testing import CliRunner
+from drivers import Double, cuda_include_folder
 from hypothesis import HealthCheck, settings
 
-from kernel_cache import KernelCache, KernelManager
+from kernel_cache import DeviceError, KernelCache, KernelManager, get_device
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -47,7 +52,7 @@ def warnings(caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def unavailable():
     """Skip for want of something, except in CI, which must have it all."""
 
@@ -57,7 +62,7 @@ def unavailable():
     return report
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def need(unavailable):
     return lambda program: shutil.which(program) or unavailable(f"{program} is not installed")
 
@@ -75,3 +80,53 @@ def kcache(root, tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def opencl(unavailable, tmp_path_factory):
+    """The real driver, with its own cache in a folder of ours."""
+    os.environ["POCL_CACHE_DIR"] = str(tmp_path_factory.mktemp("pocl"))
+    try:
+        return get_device("opencl")
+    except DeviceError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(scope="session")
+def cuda_double(need, unavailable, tmp_path_factory):
+    if not importlib.util.find_spec("cuda"):
+        unavailable("cuda-bindings is not installed")
+    return Double("cuda.c", "libcuda.so.1", tmp_path_factory.mktemp("cuda"), "-I", cuda_include_folder(need("nvcc")))
+
+
+@pytest.fixture(scope="session")
+def ascend_double(tmp_path_factory):
+    header = os.environ.get("ACL_HEADER")
+    flags = [f'-DACL_HEADER="{header}"', "-I", os.path.dirname(os.path.dirname(header))] if header else []
+    return Double("ascendcl.c", "libascendcl.so", tmp_path_factory.mktemp("ascend"), *flags)
+
+
+@pytest.fixture(scope="session")
+def wheels(unavailable, tmp_path_factory):
+    """The two published wheels of AscendC kernels, fetched once for all the workers of a run."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "wheels"
+    platform = ["--only-binary=:all:", "--platform", "manylinux_2_34_x86_64", "--python-version", "3.11"]
+    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries", "1", *platform, "-d", folder]
+    with filelock.FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            download = subprocess.run([*command, "vllm-ascend==0.23.0", "fbgemm-ascend==1.5.0"], capture_output=True)
+            if download.returncode:
+                unavailable(f"the wheels could not be downloaded: {download.stderr[-300:]}")
+    return {wheel.name.partition("_")[0]: wheel for wheel in folder.glob("*.whl")}
+
+
+@pytest.fixture(scope="session")
+def gpu(request):
+    """A process holds the real driver or its double, so these tests run apart from the others."""
+    if request.config.option.markexpr != "gpu":
+        pytest.skip("needs a GPU; run: make test-gpu")
+    try:
+        return get_device("cuda")
+    except DeviceError as error:
+        pytest.skip(str(error))

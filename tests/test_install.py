@@ -76,8 +76,8 @@ def test_every_public_name_resolves():
     assert [getattr(kernel_cache, name).__name__ for name in kernel_cache.__all__] == kernel_cache.__all__
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
-def test_python_examples_run(page, tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/devices.md"])
+def test_python_examples_run(page, tmp_path, opencl):
     """A page's examples run in order, as one program."""
     for folder in ("fixtures", "kernel_meta"):
         shutil.copytree(REPOSITORY / folder, tmp_path / folder)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from support import ADD_ARGS, FIXTURES, compile_c, source_kernel
 
-from kernel_cache import Address, ArgumentError, Kernel, KernelManager, KernelPack, LaunchKernel
-from kernel_cache.compiler.manifest import read_manifest
+from kernel_cache import Address, ArgumentError, Kernel, KernelManager, KernelPack, LaunchKernel, read_manifest
 
 A, B = np.arange(4, dtype=np.float32), np.full(4, 10, np.float32)
 
@@ -77,7 +76,7 @@ UNALIGNED = np.zeros(17, np.uint8)[1:].view(np.float32)
         ((A.reshape(2, 2), B), {}, r"argument 'a' has shape \[2, 2\], expected \[n\]"),
         ((A[::2], B[:2]), {}, "argument 'a' is not C-contiguous"),
         ((A, UNALIGNED), {}, "argument 'b' is not aligned"),
-        ((A, [1.0] * 4), {}, "argument 'b' must be a host array of float32, not list"),
+        ((A, [1.0] * 4), {}, "argument 'b' must be an array of float32 on this device or the host, not list"),
         ((A, B), {"c": read_only(A)}, "argument 'c' is read-only"),
         ((A, B), {"c": A[:2].copy()}, r"argument 'c' has shape \[2\]"),
         ((A, B), {"n": 400}, "argument 'n' is 400, but the inputs' shapes give 4"),
@@ -188,7 +187,7 @@ def test_launch_kernel_frees_what_it_allocated_on_errors_too(manager):
             launcher.launch([data], scalars={"temperature": 1, "n": 3}, output_sizes=[4])
         assert device.allocated_bytes == before
         (output,) = launcher.launch([data], scalars={"temperature": 1, "n": 3})
-        assert (output.addr % 64, device.allocated_bytes) == (0, before + 24)
+        assert (output.addr % 64, device.allocated_bytes) == (0, before + 64)
         np.testing.assert_allclose(np.frombuffer(device.copy_to_host(output), np.float32), [1 / 3] * 6)
     assert device.allocated_bytes == before
     device.free(data)

@@ -81,7 +81,6 @@ C, CUDA = "[[kernel]]\nsource = 'a.c'\n", "[[kernel]]\nsource = 'a.cu'\n"
         (C + "command = ['cc', '{output}']", "there are none"),
         (C + "command = ['cc']\noutputs = ['../a.o']", "outputs: '../a.o' must be a plain relative path"),
         (C + "compiler = 'nvrtc'", "NVRTC compiles .cu files only"),
-        (CUDA, "arch: a CUDA kernel needs one"),
         (CUDA + "arch = 'ampere'", "arch: 'ampere' is not an architecture"),
         (CUDA + "arch = ['sm_80', 'sm_90']\noutput = 'ptx'", "output: sm_80, sm_90 cannot be built as one ptx"),
         (CUDA + "arch = ['sm_80', 'sm_90']\ncompiler = 'nvrtc'", "use nvcc for a fatbin"),

@@ -1,20 +1,15 @@
 import json
-import subprocess
-import sys
 import zipfile
 
-from kernel_cache import KernelMeta
+import pytest
+
+from kernel_cache import KernelManager, KernelMeta
 from kernel_cache.pack.elf import read_contents
 
 
-def test_published_ascendc_wheel(kcache, tmp_path, root, unavailable):
+def test_published_ascendc_wheel(kcache, tmp_path, root, wheels):
     """Every pair of a real wheel verifies, has its entries' symbols, and is the same after an import."""
-    platform = ["--only-binary=:all:", "--platform", "manylinux_2_34_x86_64", "--python-version", "3.11"]
-    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries", "1", *platform, "vllm-ascend==0.23.0"]
-    download = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    if download.returncode:
-        unavailable(f"the wheel could not be downloaded: {download.stderr[-300:]}")
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(wheels["vllm"]) as wheel:
         wheel.extractall(tmp_path / "wheel")
 
     report = json.loads(kcache("verify", "wheel", "--json").stdout)
@@ -23,9 +18,23 @@ def test_published_ascendc_wheel(kcache, tmp_path, root, unavailable):
     assert json.loads(kcache("add", "wheel", "--json").stdout)["added"] == 175
     original, imported = KernelMeta(tmp_path / "wheel"), KernelMeta(root)
     for name in original:
-        pack = original[name]
-        assert imported[name] == pack
+        assert imported[name] == original[name]
+
+
+@pytest.mark.parametrize(("wheel", "count"), [("vllm", 175), ("fbgemm", 630)])
+def test_every_real_pair_registers_on_the_ascend_double(wheels, ascend_double, tmp_path, wheel, count):
+    with zipfile.ZipFile(wheels[wheel]) as archive:
+        archive.extractall(tmp_path, [name for name in archive.namelist() if name.endswith((".json", ".o"))])
+    meta = KernelMeta(tmp_path)
+    magics = {"ELF": "0x43554245", "AIVEC": "0x41415246", "AICUBE": "0x41494343"}
+    assert len(list(meta)) == count
+    for pack in map(meta.get, meta):
+        ascend_double.forget()
+        with KernelManager("ascend") as manager:
+            assert list(manager.load_all(pack)) == [entry.name for entry in pack.json_info.entries]
+        (loaded,) = ascend_double.calls("aclrtBinaryLoadFromData")
+        assert loaded == {"size": str(len(pack.binary)), "magic": magics[pack.json_info.magic.rpartition("_")[2]]}
         functions = read_contents(pack.binary).functions
-        for entry in pack.json_info.entries:
-            assert functions & {entry.name, entry.name + "_mix_aic", entry.name + "_mix_aiv"}
-            assert entry.name.endswith(f"_{entry.tiling_key}")
+        for entry, asked in zip(pack.json_info.entries, ascend_double.calls("aclrtBinaryGetFunction"), strict=True):
+            assert functions & {asked["name"] + ending for ending in ("", "_mix_aic", "_mix_aiv")}
+            assert asked["name"].endswith(f"_{entry.tiling_key}")

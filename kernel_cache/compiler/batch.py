@@ -44,6 +44,14 @@ class Options:
     force: bool = False
     check: bool = False  # only look: compile nothing, and count nothing
     jobs: int | None = None
+    device: str | None = None  # what to compile for, where a kernel does not say
+
+    def builder(self, cache: KernelCache) -> Builder:
+        if self.device is None:
+            return Builder(cache)
+        from kernel_cache.runtime.devices import get_device
+
+        return Builder(cache, get_device(self.device))
 
 
 def build_batch(
@@ -52,7 +60,7 @@ def build_batch(
     """One outcome per kernel, in order, then the link's. One failure does not stop the others."""
     if options.link is not None:
         _check_linkable(options.link, kernels)
-    with Builder(cache) as builder:
+    with options.builder(cache) as builder:
         outcomes = look_up(builder, kernels, options, options.link is not None)
         if not options.check:
             missing = [outcome for outcome in outcomes if outcome.status == "missing"]

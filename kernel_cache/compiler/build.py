@@ -7,6 +7,7 @@ What a compiler reads is known only afterwards, so there are two keys:
 
 import time
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kernel_cache.compiler.dependencies import InputChangedError, UnkeyableError, key_fields
 from kernel_cache.compiler.hashes import FileHashes
@@ -20,6 +21,9 @@ from kernel_cache.store.cache import KernelCache
 from kernel_cache.store.key import KernelKey
 from kernel_cache.store.recorded_builds import RecordedBuilds
 from kernel_cache.store.records import Group
+
+if TYPE_CHECKING:
+    from kernel_cache.runtime.context import DeviceContext
 
 WARNINGS_LABEL = "warnings.txt"
 _MAX_WARNING_BYTES = 1 << 16
@@ -42,10 +46,10 @@ class Build:
 class Builder:
     """One batch of builds. It looks at each file once, so a later batch needs a new Builder."""
 
-    def __init__(self, cache: KernelCache) -> None:
+    def __init__(self, cache: KernelCache, device: "DeviceContext | None" = None) -> None:
         self.cache = cache
         self.recorded = RecordedBuilds(cache)
-        self.host = Host(FileHashes(cache._directory if cache._writable else None))
+        self.host = Host(FileHashes(cache._directory if cache._writable else None), device)
 
     def __enter__(self) -> "Builder":
         return self
@@ -95,8 +99,8 @@ class Builder:
         return Build(self.recorded.store(base, groups, key, pack, seconds, force), True, groups)
 
 
-def build_kernel(kernel: Kernel, cache: KernelCache) -> Build:
-    with Builder(cache) as builder:
+def build_kernel(kernel: Kernel, cache: KernelCache, device: "DeviceContext | None" = None) -> Build:
+    with Builder(cache, device) as builder:
         job = toolchain_for(kernel, builder.host)
         base = KernelKey(job.name, job.fields())
         return builder.find(job, base) or builder.compile_once(job, base)

@@ -112,9 +112,7 @@ def embed(stem: str, packs: Iterable[tuple[str, KernelPack]]) -> dict[str, bytes
 
 def _row(name: str, entry: str, number: int, pack: KernelPack) -> str:
     info = pack.json_info
-    global_size, local_size = info.global_size, info.local_size
-    if info.grid and info.block and not global_size:
-        global_size, local_size = tuple(map(int.__mul__, info.grid, info.block)), info.block
+    global_size, local_size = info.launch_sizes
     texts = ", ".join(map(_quoted, (name, entry, pack.suffix)))
     binary = f"bytes_{number}, {len(pack.binary)}, {_quoted(pack.sha256)}"
     rank = max(len(global_size), len(local_size))

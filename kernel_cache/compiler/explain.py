@@ -13,9 +13,12 @@ from kernel_cache.store.explain import Explanation, differences, nearest, reques
 from kernel_cache.store.key import KernelKey, recorded
 
 
-def explain_kernels(kernels: Sequence[Kernel], cache: KernelCache, *, as_objects: bool = False) -> list[Explanation]:
-    with Builder(cache) as builder:
-        return [_explain(builder, outcome) for outcome in look_up(builder, kernels, Options(check=True), as_objects)]
+def explain_kernels(
+    kernels: Sequence[Kernel], cache: KernelCache, *, as_objects: bool = False, device: str | None = None
+) -> list[Explanation]:
+    options = Options(check=True, device=device)
+    with options.builder(cache) as builder:
+        return [_explain(builder, outcome) for outcome in look_up(builder, kernels, options, as_objects)]
 
 
 def _explain(builder: Builder, outcome: Outcome) -> Explanation:

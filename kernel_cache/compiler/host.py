@@ -3,16 +3,20 @@
 import os
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernel_cache.compiler.hashes import FileHashes
+
+if TYPE_CHECKING:
+    from kernel_cache.runtime.context import DeviceContext
 
 _Value = TypeVar("_Value")
 
 
 class Host:
-    def __init__(self, hashes: FileHashes) -> None:
+    def __init__(self, hashes: FileHashes, device: "DeviceContext | None" = None) -> None:
         self.hashes = hashes
+        self.device = device  # what to compile for, where a kernel does not say
         self._answers: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
 

@@ -12,7 +12,8 @@ from kernel_cache.source.variants import expand_variants
 DEFAULT_MANIFEST = "kernels.toml"
 _KERNEL_KEYS = (
     *("name", "source", "entry", "args", "flags", "defines", "include_dirs", "compiler", "variants"),
-    *("arch", "output", "global_size", "local_size", "command", "inputs", "outputs", "env"),
+    *("arch", "output", "global_size", "local_size", "shared_memory", "clear"),
+    *("command", "inputs", "outputs", "env"),
 )
 
 
@@ -20,9 +21,9 @@ def manifest_path(path: str) -> str:
     return os.path.normpath(os.path.join(path, DEFAULT_MANIFEST)) if os.path.isdir(path) else path
 
 
-def read_manifest(path: str) -> list[Kernel]:
+def read_manifest(path: str | os.PathLike[str]) -> list[Kernel]:
     """The kernels of the manifest at `path`, or of `kernels.toml` in the directory there."""
-    path = manifest_path(path)
+    path = manifest_path(os.fsdecode(path))
     try:
         manifest = read_toml(path)
     except OSError as error:

@@ -147,10 +147,11 @@ def _read(path: str) -> KernelPack:
         raise DamagedError(_no_binary(path, info))
     binary, suffix = found
     files = verified_files(document, path, f"{base}{FILES_SUFFIX}/", _read_binary)
-    if info.dialect is Dialect.AKG_CPU and MEMBER not in document:
+    if info.dialect in (Dialect.AKG_CPU, Dialect.AKG_CUDA) and MEMBER not in document:
         request = read_info(base + ".json")
-        needs = Needs(cpu_features=akg_cpu_features(request))
-        info = replace(info, bin_file_suffix=suffix, args=akg_args(request, info.kernel_name), needs=needs)
+        needs = Needs(cpu_features=akg_cpu_features(request) if info.dialect is Dialect.AKG_CPU else ())
+        args = akg_args(request, info.kernel_name, info.workspaces)
+        info = replace(info, bin_file_suffix=suffix, args=args, needs=needs)
     return KernelPack(_stem(path), path, raw, document, binary, expected_sha256(info, suffix), suffix, files, info)
 
 

@@ -29,6 +29,7 @@ _SUFFIX_PROCESSORS = {
     ".ptx": Processor.CUDA,
     ".cubin": Processor.CUDA,
     ".fatbin": Processor.CUDA,
+    ".clbin": Processor.OPENCL,
 }
 
 
@@ -47,6 +48,7 @@ class Needs:
     machine: str | None = None
     cpu_features: tuple[str, ...] = ()
     gpu_archs: tuple[str, ...] = ()
+    device: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +85,16 @@ class KernelJsonInfo:
     args: tuple[str, ...] | None
     global_size: tuple[int | str, ...]
     local_size: tuple[int | str, ...]
+    shared_memory: int | str
     needs: Needs
+
+    @property
+    def launch_sizes(self) -> tuple[tuple[int | str, ...], tuple[int | str, ...]]:
+        """The global and local sizes in work-items, from whichever keys give them."""
+        if not (self.grid and self.block) or -1 in self.block:
+            return self.global_size, self.local_size
+        items = () if -1 in self.grid else tuple(map(int.__mul__, self.grid, self.block))
+        return self.global_size or items, self.local_size or self.block
 
     @classmethod
     def parse(cls, metadata: Mapping[str, Any], path: str = "metadata") -> "KernelJsonInfo":
@@ -136,7 +147,13 @@ def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
         args=_args(member),
         global_size=_items(member, "global_size", (int, str)),
         local_size=_items(member, "local_size", (int, str)),
-        needs=Needs(_text(needs, "machine"), _items(needs, "cpu_features", str), _items(needs, "gpu_archs", str)),
+        shared_memory=_items({"shared_memory": [member.get("shared_memory", 0)]}, "shared_memory", (int, str))[0],
+        needs=Needs(
+            _text(needs, "machine"),
+            _items(needs, "cpu_features", str),
+            _items(needs, "gpu_archs", str),
+            _text(needs, "device"),
+        ),
     )
 
 

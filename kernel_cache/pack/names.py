@@ -8,7 +8,7 @@ from kernel_cache.errors import ArgumentError, brief
 # Leaves room under the usual limit of 255 for a suffix and a temporary file's tag.
 MAX_NAME_BYTES = 200
 FILES_SUFFIX = ".files"
-BINARY_SUFFIXES = (".o", ".so", ".ptx", ".cubin", ".fatbin", ".hsaco", ".bin")
+BINARY_SUFFIXES = (".o", ".so", ".ptx", ".cubin", ".fatbin", ".hsaco", ".clbin", ".bin")
 _RESERVED_SUFFIXES = (".json", ".info", FILES_SUFFIX, ".deps", ".toml", ".tag")
 
 

@@ -209,7 +209,8 @@ class KernelPack:
         ignored = (MEMBER, "binFileName", "sha256")
         metadata = {key: value for key, value in covered(self._document).items() if key not in ignored}
         info, member = self.json_info, self._member()
-        launch = [info.args, info.global_size, info.local_size, info.needs.cpu_features, info.needs.gpu_archs]
+        launch: list[object] = [info.args, info.global_size, info.local_size, info.shared_memory]
+        launch += [info.needs.cpu_features, info.needs.gpu_archs, info.needs.device]
         content = [_as_meant(metadata), self._suffix, launch, member.get("signatures"), member.get("files")]
         return encode(content, whole_floats_as_integers=True)
 

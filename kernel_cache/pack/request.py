@@ -65,8 +65,8 @@ def tensors_of(info: Mapping[str, Any], metadata: Mapping[str, Any]) -> list[Ten
     return [*_tensors("in", inputs), *_tensors("out", outputs)]
 
 
-def akg_args(info: Mapping[str, Any], kernel_name: str) -> tuple[str, ...] | None:
-    """The `args` of an AKG CPU kernel; None unless `info` is its own and describes every tensor."""
+def akg_args(info: Mapping[str, Any], kernel_name: str, workspaces: tuple[int, ...]) -> tuple[str, ...] | None:
+    """The `args` of an AKG kernel; None unless `info` is its own and describes every tensor."""
     if not kernel_name.startswith(f"{info.get('op')}_kernel"):
         return None
     tensors = tensors_of(info, {})
@@ -85,6 +85,7 @@ def akg_args(info: Mapping[str, Any], kernel_name: str) -> tuple[str, ...] | Non
             return None
         direction = "inout" if tensor.direction == "in" and tensor.name in assigned else tensor.direction
         args.append(f"{direction} {tensor.name}: {tensor.dtype}{list(tensor.shape)}")
+    args += [f"work workspace_{number}: uint8[{size}]" for number, size in enumerate(workspaces)]
     try:
         return tuple(Signature(args).texts)
     except ArgumentError:

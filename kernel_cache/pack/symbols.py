@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from kernel_cache.errors import suggestion
-from kernel_cache.pack.elf import read_contents
+from kernel_cache.errors import LoadError, suggestion
+from kernel_cache.pack.elf import ElfContents, read_contents
 
 
 def functions_of(binary: bytes, suffix: str) -> frozenset[str] | None:
@@ -15,6 +15,14 @@ def functions_of(binary: bytes, suffix: str) -> frozenset[str] | None:
         return read_contents(binary).functions
     except ValueError:
         return None
+
+
+def whole_elf(binary: bytes) -> ElfContents:
+    """Its tables. Loaders trust the lengths in a binary, so one that is cut short must not reach them."""
+    try:
+        return read_contents(binary)
+    except ValueError as error:
+        raise LoadError(f"the binary matches its sha256, but {error}") from None
 
 
 def describe_missing_function(name: str, functions: Collection[str]) -> str:

@@ -31,7 +31,7 @@ _state = _ThreadState()
 def akg_launcher(function: int) -> Launcher:
     kernel = _Kernel(function)
 
-    def launch(addresses: Sequence[Any], _stream: Any) -> None:
+    def launch(addresses: Sequence[Any], _options: object) -> None:
         kernel((ctypes.c_void_p * (1 + len(addresses)))(ctypes.addressof(_CALLBACKS), *addresses))
         failure, _state.failure = _state.failure, None
         if failure is not None:

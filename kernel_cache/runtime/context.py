@@ -1,29 +1,30 @@
-"""DeviceContext: what a device must do, and the modules and stubs that are built on it."""
+"""DeviceContext: what a device must do, and what is built on that once for all of them."""
 
+import os
 import re
 import threading
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Final, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
-from kernel_cache.errors import ArgumentError, LoadError, brief
+from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, brief
 from kernel_cache.pack.enums import Processor
-from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature
+from kernel_cache.runtime.launch_options import LaunchOptions
+from kernel_cache.runtime.memory import DeviceMemory
+from kernel_cache.runtime.stub import Module, Stub
+from kernel_cache.store.report import logger
 
-# Takes a kernel's arguments in order, as addresses and scalars, and a stream.
-Launcher = Callable[[Sequence[int | float], Any], None]
+if TYPE_CHECKING:
+    from kernel_cache.runtime.device_array import DeviceView
 
-
-@dataclass(frozen=True, slots=True)
-class Address:
-    """A buffer in a device's memory."""
-
-    addr: int
-    size: int
+# Queues a kernel, given its arguments in order as addresses and scalars.
+Launcher = Callable[[Sequence[Any], LaunchOptions], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,123 +36,193 @@ class DeviceContextKey:
     def parse(cls, text: str) -> "DeviceContextKey":
         match = re.fullmatch(r"([a-z][a-z0-9_]*)(?::([0-9]{1,6}))?", str(text).strip().lower())
         if match is None:
-            raise ArgumentError(f"{brief(text)} is not a device such as 'cpu' or 'cpu:0'")
+            raise ArgumentError(f"{brief(text)} is not a device such as 'cpu' or 'cuda:1'")
         return cls(match[1], int(match[2] or 0))
 
     def __str__(self) -> str:
         return f"{self.device_name}:{self.device_id}"
 
 
-class Module:
-    """A binary loaded on a device. It is unloaded when the last reference to it goes."""
+class DeviceContext(DeviceMemory):
+    """Memory, streams and binaries of one device.
 
-    __slots__ = ("__weakref__", "handle")
-
-    def __init__(self, context: "DeviceContext", handle: Any) -> None:
-        self.handle = handle
-        # Not at exit: a daemon thread may still be running the code.
-        weakref.finalize(self, _unload, context, handle).atexit = False
-
-
-def _unload(context: "DeviceContext", handle: Any) -> None:
-    context.synchronize()
-    context.unload_binary(handle)
-
-
-class Stub:
-    """One registered function. Its `handle`, on the CPU its address, is valid while the Stub is alive."""
-
-    __slots__ = ("__weakref__", "args", "handle", "id", "json_info", "module", "name")
-
-    def __init__(
-        self, id: int, name: str, handle: int, args: tuple[str, ...] | None, json_info: KernelJsonInfo, module: Module
-    ) -> None:
-        self.id: Final = id
-        self.name: Final = name
-        self.handle: Final = handle
-        self.args: Final = args
-        self.json_info: Final = json_info
-        self.module: Final = module
-
-    @property
-    def block_dim(self) -> int:
-        return self.json_info.block_dim
-
-    def __repr__(self) -> str:
-        return f"<Stub {self.id}: {self.name!r} at {self.handle:#x}>"
-
-
-class DeviceContext(ABC):
-    """Memory, streams and binaries of one device. A stream of None is the device's default one."""
+    A device implements the abstract methods. They are called with checked arguments, on an open device, and
+    raise DeviceError. `context` and `stream` are a runtime's own, which are used and never destroyed.
+    """
 
     processor = Processor.UNKNOWN
     # Whether a kernel can use a host array where it lies.
     shares_host_memory = False
+    # The DLPack device types of arrays in this device's memory.
+    dlpack_devices: tuple[int, ...] = ()
 
-    def __init__(self, key: DeviceContextKey) -> None:
+    def __init__(self, key: DeviceContextKey, context: Any = None, stream: Any = None) -> None:
+        super().__init__()
         self.key = key
+        self.given_context = context
+        self.given_stream = stream
         self._modules: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
-        self._modules_lock = threading.Lock()
+        self._streams: list[Any] = []
+        self._lock = threading.RLock()
+        self._opened_by: int | None = None
+        self._holders = 0
+
+    @classmethod
+    @abstractmethod
+    def list_devices(cls) -> list[str]:
+        """A description of each device of this kind, by number; or a DeviceError that says what to install."""
 
     @abstractmethod
-    def allocate(self, size: int) -> Address:
-        """A buffer of `size` bytes, aligned as the device needs."""
+    def open_device(self) -> None: ...
 
     @abstractmethod
-    def free(self, address: Address) -> None: ...
+    def close_device(self) -> None: ...
 
     @abstractmethod
-    def copy_to_device(self, address: Address, data: Any) -> None:
-        """Copy a contiguous host buffer to the start of `address`."""
+    def convert_stream(self, stream: Any) -> Any:
+        """What the other methods take for a caller's stream, or for None; or raise ArgumentError."""
 
     @abstractmethod
-    def copy_to_host(self, address: Address) -> bytes: ...
+    def open_stream(self) -> Any: ...
 
     @abstractmethod
-    def fill(self, address: Address, pattern: bytes, stream: Any = None) -> None:
-        """Repeat `pattern` over the buffer."""
+    def close_stream(self, stream: Any) -> None: ...
 
     @abstractmethod
-    def sync_stream(self, stream: Any = None) -> None:
-        """Wait until all work on the stream is done."""
+    def wait_for_stream(self, stream: Any) -> None: ...
+
+    def wait_for_device(self) -> None:
+        for stream in (None, *self._streams):
+            self.sync_stream(stream)
 
     @abstractmethod
     def load_binary(self, pack: KernelPack) -> Any:
-        """Load `pack.binary`, those very bytes, and return a handle; or raise LoadError."""
+        """Load `pack.binary`, those very bytes, and return a handle."""
 
     @abstractmethod
     def unload_binary(self, handle: Any) -> None: ...
 
     @abstractmethod
     def find_function(self, handle: Any, name: str) -> int:
-        """The native handle of a function of a loaded binary; or raise LoadError."""
+        """The native handle of a function of a loaded binary."""
 
     @abstractmethod
-    def make_launcher(self, stub: Stub, signature: Signature | None) -> Launcher: ...
+    def make_launcher(self, stub: Stub, signature: Signature | None) -> Launcher:
+        """The launcher must not hold the stub or its module, which would then stay loaded for as long."""
+
+    def bind_launch(
+        self, stub: Stub, signature: Signature | None, values: Sequence[Any], options: LaunchOptions
+    ) -> Callable[[], object]:
+        """A launch whose arguments never change."""
+        return partial(self.make_launcher(stub, signature), values, options)
 
     def check(self, pack: KernelPack) -> None:
         """Raise LoadError, with the reason, if the pack is not for this device."""
         processor = pack.json_info.processor
         if not self.processor.admits(processor):
-            raise LoadError(f"is a kernel for {processor}, and this device is {self.key}")
+            raise WrongDeviceError(f"is a kernel for {processor}, and this device is {self.key}")
 
     def needs_linking(self, pack: KernelPack) -> bool:
         """Whether the binary is a host object file, which must become a library before it can load."""
         return False
 
+    @property
+    def architecture(self) -> str | None:
+        """What to compile for, where a kernel does not say."""
+        return None
+
+    def view_of(self, array: Any, stream: Any) -> "DeviceView | None":
+        """Where an array lies in this device's memory, ready for work on `stream`. None for a host array."""
+        from kernel_cache.runtime.device_array import view_of
+
+        return view_of(self, array, None)
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Any:
+        """A new array in this device's memory."""
+        from kernel_cache.runtime.device_array import DeviceArray
+
+        return DeviceArray(self, shape, dtype)
+
+    def to_device(self, array: Any, stream: Any = None) -> Any:
+        """A copy of a host array in this device's memory."""
+        from kernel_cache.runtime.device_array import to_device
+
+        return to_device(self, array, stream)
+
+    def to_host(self, array: Any, stream: Any = None) -> Any:
+        """A NumPy copy of an array in this device's memory, once the stream's work is done."""
+        from kernel_cache.runtime.device_array import to_host
+
+        return to_host(self, array, stream)
+
+    def initialize(self) -> None:
+        """Open the device, unless it is open. Whatever needs it does so too."""
+        if self._opened_by == os.getpid():
+            return
+        with self._lock:
+            if self._opened_by is None:
+                self.open_device()
+            elif self._is_inherited():
+                raise DeviceError(f"{self.key} was opened before a fork, which drivers do not survive; use 'spawn'")
+            self._opened_by = os.getpid()
+
+    def close(self) -> None:
+        """Free the buffers and streams made here, and close the device unless a kernel or array still uses it.
+
+        The context can be used again.
+        """
+        with self._lock:
+            if self._opened_by is None or self._is_inherited():
+                return
+            with ExitStack() as steps:  # last first, and each even if the device has failed
+                steps.callback(self._close_if_unused)
+                for stream in self._streams:
+                    steps.callback(self.destroy_stream, stream)
+                steps.callback(self._free_all)
+                self.synchronize()
+
+    def native_stream(self, stream: Any) -> Any:
+        self.initialize()
+        return self.convert_stream(self.given_stream if stream is None else stream)
+
+    def create_stream(self) -> Any:
+        """A new stream, as the driver's own handle."""
+        with self._lock:
+            self.initialize()
+            self._streams.append(stream := self.open_stream())
+        return stream
+
+    def destroy_stream(self, stream: Any) -> None:
+        """Wait for a stream from `create_stream`, and destroy it."""
+        with self._lock:
+            if stream not in self._streams:
+                raise ArgumentError(f"{brief(stream)} was not created by {self.key}, or is destroyed already")
+            self._streams.remove(stream)
+        try:
+            self.sync_stream(stream)
+        finally:
+            self.close_stream(stream)
+
+    def sync_stream(self, stream: Any = None) -> None:
+        """Wait until all work on the stream is done."""
+        self.wait_for_stream(self.native_stream(stream))
+
     def synchronize(self) -> None:
         """Wait until every stream is idle."""
-        self.sync_stream()
-
-    def close(self) -> None:  # noqa: B027
-        """Free the memory that is still allocated. The context can be used again."""
+        self.initialize()
+        self.wait_for_device()
 
     def module(self, pack: KernelPack, *, reload: bool = False) -> Module:
         """The loaded binary, shared by everything on this device that has the same bytes."""
-        with self._modules_lock:
+        with self._lock:
+            self.initialize()
             module = None if reload else self._modules.get(pack.sha256)
             if module is None:
-                module = self._modules[pack.sha256] = Module(self, self.load_binary(pack))
+                try:
+                    module = self._modules[pack.sha256] = Module(self.load_binary(pack))
+                except DeviceError as error:
+                    raise LoadError(str(error)) from error
+                self._release_with(module, partial(self._unload, module.handle))
             return module
 
     def __enter__(self) -> Self:
@@ -162,3 +233,43 @@ class DeviceContext(ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key}>"
+
+    def __str__(self) -> str:
+        return str(self.key)
+
+    def _release_with(self, holder: object, release: Callable[[], None]) -> None:
+        """Keep the device open until `holder` is dropped, and call `release` then."""
+        with self._memory_lock:
+            self._holders += 1
+        # Not at exit: a daemon thread may still be running the code.
+        weakref.finalize(holder, self._release, release).atexit = False
+
+    def _release(self, release: Callable[[], None]) -> None:
+        try:
+            if not self._is_inherited():
+                release()
+        except DeviceError as error:
+            logger().warning("kcache: %s", error)
+        finally:
+            with self._memory_lock:
+                self._holders -= 1
+
+    def _unload(self, handle: Any) -> None:
+        self.wait_for_device()
+        self.unload_binary(handle)
+
+    def _is_inherited(self) -> bool:
+        return not self.shares_host_memory and self._opened_by != os.getpid()
+
+    def _close_if_unused(self) -> None:
+        if not self._holders:
+            self._opened_by = None
+            self.close_device()
+
+    def _pick(self, count: int) -> int:
+        """This device's number, among `count`."""
+        if self.key.device_id >= count:
+            name = self.key.device_name
+            present = {0: "none", 1: f"only {name}:0"}.get(count, f"{name}:0 to {name}:{count - 1}")
+            raise DeviceError(f"there is no device {self.key}; this machine has {present}")
+        return self.key.device_id

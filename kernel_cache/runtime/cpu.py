@@ -1,23 +1,24 @@
 """The host CPU as a device: a binary is a shared library, and a launch is a call."""
 
 import ctypes
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
-from kernel_cache.errors import ArgumentError, KernelCacheError, LoadError
+from kernel_cache.errors import DeviceError, LoadError, WrongDeviceError
 from kernel_cache.pack import elf
 from kernel_cache.pack.enums import Dialect, Processor
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature
-from kernel_cache.pack.symbols import describe_missing_function
-from kernel_cache.runtime.context import Address, DeviceContext, DeviceContextKey, Launcher, Stub
+from kernel_cache.pack.symbols import describe_missing_function, whole_elf
+from kernel_cache.runtime.context import DeviceContext, Launcher
 from kernel_cache.runtime.dlopen import close_library, find_symbol, libc, open_library
-from kernel_cache.runtime.host_cpu import missing_features
-
-ALIGNMENT = 64  # a cache line, and the widest vector load
+from kernel_cache.runtime.host_cpu import ALIGNMENT, cpu_name, missing_features
+from kernel_cache.runtime.launch_options import LaunchOptions
+from kernel_cache.runtime.stub import Stub
 
 _aligned_alloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("aligned_alloc", libc))
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", libc))
@@ -33,72 +34,76 @@ class _Library:
 class CpuContext(DeviceContext):
     processor = Processor.CPU
     shares_host_memory = True
+    alignment = ALIGNMENT
 
-    def __init__(self, key: DeviceContextKey) -> None:
-        super().__init__(key)
-        self._allocated: dict[int, int] = {}
+    @classmethod
+    def list_devices(cls) -> list[str]:
+        return [f"{cpu_name()}, {len(os.sched_getaffinity(0))} cores"]
 
-    @property
-    def allocated_bytes(self) -> int:
-        return sum(self._allocated.copy().values())
+    def open_device(self) -> None:
+        self._pick(1)
 
-    def allocate(self, size: int) -> Address:
-        if not 0 <= size < 1 << 62:
-            raise ArgumentError(f"cannot allocate {size:,} bytes")
-        pointer = _aligned_alloc(ALIGNMENT, -(-max(size, 1) // ALIGNMENT) * ALIGNMENT)
-        if not pointer:
-            raise KernelCacheError(f"{self.key}: out of memory allocating {size:,} bytes")
-        self._allocated[pointer] = size
-        return Address(pointer, size)
+    def close_device(self) -> None:
+        """The host stays."""
 
-    def free(self, address: Address) -> None:
-        if self._allocated.pop(address.addr, None) is None:
-            raise ArgumentError(f"{address} was not allocated by {self.key}, or is freed already")
-        _free(address.addr)
+    def convert_stream(self, stream: Any) -> None:
+        """All streams are one: a launch returns when the kernel has."""
 
-    def close(self) -> None:
-        for pointer, size in self._allocated.copy().items():
-            self.free(Address(pointer, size))
+    def open_stream(self) -> object:
+        return object()
 
-    def copy_to_device(self, address: Address, data: Any) -> None:
-        source = memoryview(data)
-        if source.nbytes > address.size:
-            raise ArgumentError(f"{source.nbytes:,} bytes do not fit a buffer of {address.size:,}")
-        ctypes.memmove(address.addr, source.tobytes(), source.nbytes)
+    def close_stream(self, stream: Any) -> None:
+        """It holds nothing."""
 
-    def copy_to_host(self, address: Address) -> bytes:
-        return bytes((ctypes.c_char * address.size).from_address(address.addr))
+    def wait_for_stream(self, stream: Any) -> None:
+        """Nothing is ever queued."""
 
-    def fill(self, address: Address, pattern: bytes, stream: Any = None) -> None:
-        if any(pattern):
-            self.copy_to_device(address, pattern * (address.size // len(pattern)))
+    def allocate_memory(self, size: int) -> int:
+        if pointer := _aligned_alloc(ALIGNMENT, size):
+            return int(pointer)
+        raise DeviceError(f"{self.key}: out of memory allocating {size:,} bytes")
+
+    def free_memory(self, addr: int) -> None:
+        _free(addr)
+
+    def write_memory(self, addr: int, source: memoryview, stream: Any) -> None:
+        _memory_at(addr, source.nbytes)[:] = source
+
+    def read_memory(self, target: memoryview, addr: int, stream: Any) -> None:
+        target[:] = _memory_at(addr, target.nbytes)
+
+    def copy_memory(self, target: int, source: int, size: int, stream: Any) -> None:
+        ctypes.memmove(target, source, size)
+
+    def fill_memory(self, addr: int, size: int, pattern: bytes, stream: Any) -> None:
+        if len(pattern) == 1:
+            ctypes.memset(addr, pattern[0], size)
         else:
-            ctypes.memset(address.addr, 0, address.size)
+            super().fill_memory(addr, size, pattern, stream)
 
-    def sync_stream(self, stream: Any = None) -> None:
-        """Nothing to wait for: a launch returns when the kernel has."""
+    def empty(self, shape: Sequence[int], dtype: Any) -> Any:
+        from kernel_cache.runtime.host_arrays import aligned_empty, checked_layout
+
+        return aligned_empty(*checked_layout(shape, dtype))[0]
 
     def check(self, pack: KernelPack) -> None:
         header, host = elf.read_header(pack.binary), _host_header()
         if header is not None and header.machine != host.machine:
-            raise LoadError(f"the binary is for {header.machine_name}, and this host is {host.machine_name}")
+            raise WrongDeviceError(f"the binary is for {header.machine_name}, and this host is {host.machine_name}")
         super().check(pack)
         if header is None:
             raise LoadError("the binary is not an ELF library or object file")
         if (header.is_64_bit, header.byte_order) != (host.is_64_bit, host.byte_order):
             raise LoadError("the binary's word size or byte order is not this host's")
         if missing := missing_features(pack.json_info.needs.cpu_features):
-            raise LoadError(f"the binary needs {', '.join(missing)}, which this processor lacks")
+            raise WrongDeviceError(f"the binary needs {', '.join(missing)}, which this processor lacks")
 
     def needs_linking(self, pack: KernelPack) -> bool:
         header = elf.read_header(pack.binary)
         return header is not None and header.file_type == elf.TYPE_OBJECT
 
     def load_binary(self, pack: KernelPack) -> _Library:
-        try:
-            contents = elf.read_contents(pack.binary)
-        except ValueError as error:
-            raise LoadError(f"the binary matches its sha256, but {error}") from None
+        contents = whole_elf(pack.binary)
         return _Library(open_library(pack.binary, contents.needed), contents.functions)
 
     def unload_binary(self, handle: _Library) -> None:
@@ -117,13 +122,21 @@ class CpuContext(DeviceContext):
 
             return akg_launcher(stub.handle)
         if signature is None:
-
-            def launch_addresses(addresses: Sequence[int | float], _stream: Any) -> None:
-                ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(addresses))(stub.handle)(*addresses)
-
-            return launch_addresses
+            address = stub.handle
+            return lambda values, _options: ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(values))(address)(*values)
         function = _prototype(signature)(stub.handle)
-        return lambda values, _stream: function(*values)
+        return lambda values, _options: function(*values)
+
+    def bind_launch(
+        self, stub: Stub, signature: Signature | None, values: Sequence[Any], options: LaunchOptions
+    ) -> Callable[[], object]:
+        if signature is None or stub.json_info.dialect is Dialect.AKG_CPU:
+            return super().bind_launch(stub, signature, values, options)
+        return partial(_prototype(signature)(stub.handle), *values)
+
+
+def _memory_at(addr: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(addr)).cast("B")
 
 
 @lru_cache(maxsize=1024)

@@ -1,9 +1,12 @@
 """This machine's processor, and the instruction set extensions that a binary may need of it."""
 
+import os
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+
+ALIGNMENT = 64  # a cache line, and the widest vector load
 
 _SAME_NAME = (
     *("ssse3", "sse4_1", "sse4_2", "sse4a", "popcnt", "avx", "avx2", "fma", "fma4", "xop", "f16c", "bmi2", "movbe"),
@@ -44,6 +47,10 @@ def missing_features(needed: Collection[str]) -> list[str]:
     """Those that this processor lacks. None are, if Linux does not say what it has."""
     present = _features() if needed else None
     return [feature for feature in needed if present and feature not in present]
+
+
+def cpu_name() -> str:
+    return _cpuinfo().get("model name") or os.uname().machine
 
 
 def describe_cpu() -> str:

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from kernel_cache.errors import ArgumentError
-from kernel_cache.runtime.context import Address
-from kernel_cache.runtime.kernel_mod import KernelMod, Scalars
+from kernel_cache.runtime.addresses import Scalars
+from kernel_cache.runtime.kernel_mod import KernelMod
+from kernel_cache.runtime.memory import Address
 
 
 class LaunchKernel:
@@ -24,6 +25,7 @@ class LaunchKernel:
         scalars: Scalars | None = None,
         output_sizes: Sequence[int] | None = None,
         workspace_sizes: Sequence[int] | None = None,
+        **options: Any,
     ) -> list[Address]:
         """Run to completion and return the outputs. A kernel without `args` needs `output_sizes`."""
         mod = self.mod
@@ -35,8 +37,8 @@ class LaunchKernel:
         with ExitStack() as kept, ExitStack() as scratch:
             outputs = self._allocate(own_outputs if output_sizes is None else output_sizes, kept)
             workspaces = self._allocate(own_workspaces if workspace_sizes is None else workspace_sizes, scratch)
-            mod.launch(inputs, workspaces, outputs, stream, scalars=scalars)
-            mod.context.sync_stream(stream)
+            mod.launch(inputs, workspaces, outputs, stream, scalars=scalars, **options)
+            mod.context.sync_stream(mod.options.stream if stream is None else stream)
             self._outputs.push(kept.pop_all())
         return outputs
 

@@ -1,4 +1,4 @@
-"""Checking the scalar arguments of a launch."""
+"""Checking the scalar arguments of a launch, and encoding them."""
 
 import operator
 import struct
@@ -9,6 +9,12 @@ from typing import Any
 from kernel_cache.errors import ArgumentError, brief
 from kernel_cache.pack.signature import INTEGER_RANGES, Argument, Signature
 
+STRUCT_CODES = {
+    **dict(zip(("int8", "int16", "int32", "int64"), "bhiq", strict=True)),
+    **dict(zip(("uint8", "uint16", "uint32", "uint64"), "BHIQ", strict=True)),
+    **dict(zip(("float16", "float32", "float64", "bool"), "efd?", strict=True)),
+}
+
 
 def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[str, int]) -> dict[str, int | float]:
     """The value of each scalar, from `given` or the sizes in `symbols`. Sizes that are given are added there."""
@@ -17,7 +23,7 @@ def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[s
         name = argument.name
         if name not in given and name not in symbols:
             raise ArgumentError(f"argument {name!r} is missing")
-        values[name] = value = _checked(argument, given[name] if name in given else symbols[name])
+        values[name] = value = checked_scalar(argument, given[name] if name in given else symbols[name])
         if name in signature.symbols:
             if value < 0:
                 raise ArgumentError(f"argument {name!r} is a size, and cannot be {value}")
@@ -26,7 +32,7 @@ def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[s
     return values
 
 
-def _checked(argument: Argument, value: Any) -> int | float:
+def checked_scalar(argument: Argument, value: Any) -> int | float:
     name, dtype = argument.name, argument.dtype
     if dtype in INTEGER_RANGES:
         try:
@@ -51,3 +57,10 @@ def _checked(argument: Argument, value: Any) -> int | float:
 
 def _kind(value: Any) -> str:
     return "an array" if getattr(value, "ndim", 0) else brief(value)
+
+
+def argument_formats(signature: Signature | None, count: int) -> list[str]:
+    """The `struct` code of each argument as a device takes it. Without a signature, all are addresses."""
+    if signature is None:
+        return ["Q"] * count
+    return ["Q" if each.direction else STRUCT_CODES[each.dtype] for each in signature.arguments]

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernel_cache.errors import ArgumentError, brief
+from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.names import check_stem
 from kernel_cache.pack.signature import parse_signature
 from kernel_cache.source import options
 from kernel_cache.source.template import placeholders
 
-LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".C": "c++", ".cu": "cuda"}
+LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".C": "c++", ".cu": "cuda", ".cl": "opencl"}
+_PROCESSORS = {"c": Processor.CPU, "c++": Processor.CPU, "cuda": Processor.CUDA, "opencl": Processor.OPENCL}
 
 _Path = str | os.PathLike[str]
 
@@ -36,6 +38,8 @@ class Kernel:
     output: str | None = None
     global_size: tuple[int | str, ...] = ()
     local_size: tuple[int | str, ...] = ()
+    shared_memory: int | str = 0
+    clear: tuple[str, ...] = ()
     command: tuple[str, ...] | None = None
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
@@ -43,7 +47,18 @@ class Kernel:
 
     @property
     def is_for_cpu(self) -> bool:
-        return self.language in ("c", "c++")
+        return self.processor is Processor.CPU
+
+    @property
+    def processor(self) -> Processor:
+        return _PROCESSORS.get(self.language, Processor.UNKNOWN)
+
+    def for_architecture(self, arch: str | None) -> "Kernel":
+        """A CUDA kernel that names no architecture, for a device's."""
+        if arch is None or not arch.startswith("sm_"):
+            raise ArgumentError(f'{self.name}: a CUDA kernel needs an arch, such as ["sm_90"], or a CUDA device')
+        archs, output = options.cuda_target((arch,), self.output, is_nvrtc=self.compiler == ("nvrtc",))
+        return replace(self, arch=archs, output=output)
 
     @classmethod
     def from_file(
@@ -61,6 +76,8 @@ class Kernel:
         output: str | None = None,
         global_size: Iterable[int | str] = (),
         local_size: Iterable[int | str] = (),
+        shared_memory: int | str = 0,
+        clear: Iterable[str] = (),
         command: Iterable[str] | None = None,
         inputs: Iterable[_Path] = (),
         outputs: Iterable[str] = (),
@@ -87,7 +104,11 @@ class Kernel:
         words = None if compiler is None else options.split_command(options.text(compiler, "compiler"), paths.start)
         archs = options.texts([arch] if isinstance(arch, str) else arch, "arch")
         if language == "cuda":
-            archs, output = options.cuda_target(archs, output, is_nvrtc=words == ("nvrtc",))
+            # With no arch it is built for the device that loads it, and any one checks the rest.
+            checked = options.cuda_target(archs or ("sm_90",), output, is_nvrtc=words == ("nvrtc",))
+            archs, output = checked[0] if archs else (), checked[1]
+        elif language == "opencl":
+            words = None  # a manifest's default is for its other kernels: the driver is the only compiler
         elif words == ("nvrtc",):
             raise ArgumentError("compiler: NVRTC compiles .cu files only")
         kernel = cls(
@@ -106,6 +127,8 @@ class Kernel:
             output=output if language == "cuda" else None,
             global_size=options.launch_size(global_size, "global_size", signature),
             local_size=options.launch_size(local_size, "local_size", signature),
+            shared_memory=options.byte_count(shared_memory, "shared_memory", signature),
+            clear=options.cleared(clear, signature),
             command=None if command is None else _command(command, paths.root),
             inputs=tuple(map(paths.file, options.texts(inputs, "inputs"))),
             outputs=options.outputs(outputs, name),

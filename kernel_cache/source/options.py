@@ -1,9 +1,11 @@
 """Checking the values that describe a kernel, whether they come from a manifest or from Python."""
 
+import operator
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from typing import SupportsIndex
 
 from kernel_cache.errors import ArgumentError, brief, suggestion
 from kernel_cache.pack.names import is_suffix
@@ -54,7 +56,7 @@ def defines(given: object) -> tuple[tuple[str, str], ...]:
     return tuple(sorted(pairs))
 
 
-def launch_size(given: object, what: str, signature: Signature | None) -> tuple[int | str, ...]:
+def launch_size(given: object, what: str, signature: Signature | None, least: int = 1) -> tuple[int | str, ...]:
     """Up to three dimensions, each a number, or the name of a symbol or an integer scalar in `args`."""
     sizes = [int(size) if isinstance(size, str) and size.isdecimal() else size for size in _items(given, what)]
     if len(sizes) > 3:
@@ -68,16 +70,31 @@ def launch_size(given: object, what: str, signature: Signature | None) -> tuple[
                 raise ArgumentError(
                     f"{what}: {brief(size)} is not a size or an integer in args{suggestion(size, known)}"
                 )
-        elif type(size) is not int or not 0 < size < 1 << 63:
+            checked.append(size)
+        elif isinstance(size, SupportsIndex) and type(size) is not bool and least <= operator.index(size) < 1 << 63:
+            checked.append(operator.index(size))
+        else:
             raise ArgumentError(f"{what}: {brief(size)} is not a positive number or a name")
-        checked.append(size)
     return tuple(checked)
+
+
+def byte_count(given: object, what: str, signature: Signature | None) -> int | str:
+    return launch_size([given], what, signature, least=0)[0]
+
+
+def cleared(given: object, signature: Signature | None) -> tuple[str, ...]:
+    names = texts(given, "clear")
+    known = [each.name for each in signature.outputs + signature.workspaces] if signature else []
+    for name in names:
+        if name not in known:
+            raise ArgumentError(
+                f"clear: {brief(name)} is not an 'out' or 'work' tensor in args{suggestion(name, known)}"
+            )
+    return tuple(sorted(set(names)))
 
 
 def cuda_target(archs: tuple[str, ...], output: object, *, is_nvrtc: bool) -> tuple[tuple[str, ...], str]:
     """The architectures in order, and the kind of binary to make for them."""
-    if not archs:
-        raise ArgumentError('arch: a CUDA kernel needs one, such as arch = ["sm_90"]')
     for arch in archs:
         if not re.fullmatch(r"(sm|compute)_[0-9]{2,3}[a-z]?", arch):
             raise ArgumentError(f"arch: {brief(arch)} is not an architecture such as sm_90 or compute_80")

@@ -52,6 +52,7 @@ def expand_variants(table: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
                 for key in ("args", "global_size", "local_size")
                 if isinstance(rest.get(key), list)
             },
+            "shared_memory": _substitute(rest.get("shared_memory", 0), chosen),
         }
 
 

@@ -10,6 +10,12 @@ def toolchain_for(kernel: Kernel, host: Host) -> Toolchain:
         from kernel_cache.compiler.toolchains.command import CommandToolchain
 
         return CommandToolchain(kernel, host)
+    if kernel.language == "opencl":
+        from kernel_cache.compiler.toolchains.opencl import OpenClToolchain
+
+        return OpenClToolchain(kernel, host)
+    if kernel.language == "cuda" and not kernel.arch:
+        kernel = kernel.for_architecture(host.device.architecture if host.device else None)
     if kernel.compiler == ("nvrtc",):
         from kernel_cache.compiler.toolchains.nvrtc import NvrtcToolchain
 

@@ -10,11 +10,13 @@ from typing import Any
 from kernel_cache.compiler.dependencies import Dependencies
 from kernel_cache.compiler.depfile import parse_depfile
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.includes import Reads, why_unkeyable
+from kernel_cache.compiler.includes import Reads, reachable, why_unkeyable
 from kernel_cache.compiler.program import Program, fingerprint
 from kernel_cache.compiler.scratch import Scratch, anchor, in_project, search_paths
 from kernel_cache.errors import CompileError, printable
+from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.signature import parse_signature
 from kernel_cache.pack.symbols import describe_missing_function, functions_of
 from kernel_cache.runtime.host_cpu import describe_cpu
 from kernel_cache.source.kernel import Kernel
@@ -93,6 +95,8 @@ class Toolchain(Job):
             "arch": kernel.arch,
             "global_size": kernel.global_size,
             "local_size": kernel.local_size,
+            "shared_memory": kernel.shared_memory or None,
+            "clear": kernel.clear,
         }
         if any("=native" in flag for flag in flags):
             fields["cpu"] = describe_cpu()
@@ -141,6 +145,23 @@ class Toolchain(Job):
             reads.headers = list(dict.fromkeys(reads.headers + relative))
         return reads
 
+    def reads_by_scanning(self, scratch: Scratch, folders: list[str], named_files: list[str], compiler: str) -> Reads:
+        """For a compiler that writes no depfile: whatever `#include` lines can reach."""
+        reads = self.reads(scratch, folders, named_files, depfile=False)
+        reads.headers, missing = reachable(reads.headers[0], folders, self.dependencies.scanned)
+        reads.optional += missing
+        for header in reads.headers:
+            found = self.dependencies.scanned(header)
+            if found and found.includes_by_macro and not header.startswith(self.program.prefix):
+                reads.unkeyable = (
+                    f"{scratch.tidy(header)} includes a file through a macro, and {compiler} does not say which"
+                )
+        if any(
+            flag.startswith(("-include", "--pre-include", "-pch", "--pch", "--use-pch")) for flag in self.given_flags()
+        ):
+            reads.unkeyable = f"{compiler} does not say what a forced or precompiled header reads"
+        return reads
+
     def pack(
         self,
         scratch: Scratch,
@@ -152,16 +173,27 @@ class Toolchain(Job):
         files: Mapping[str, bytes] | None = None,
     ) -> KernelPack:
         entry = entry or self.kernel.entry
-        functions = functions_of(binary, suffix)
+        is_opencl = self.kernel.language == "opencl"  # each driver has a format of its own
+        functions = None if is_opencl else functions_of(binary, suffix)
         if functions is not None and entry not in functions:
             raise scratch.failure(describe_missing_function(self.kernel.entry, functions))
-        pack = KernelPack.create(self.name, binary, suffix, {"kernelName": entry}, files, args=self.kernel.args)
+        metadata, processor = {"kernelName": entry, **self.clearing()}, Processor.OPENCL if is_opencl else None
+        pack = KernelPack.create(self.name, binary, suffix, metadata, files, args=self.kernel.args, processor=processor)
         return self.with_launch_sizes(pack, needs)
+
+    def clearing(self) -> dict[str, list[int]]:
+        """The kernel's `clear`, as the flags that a JSON has for it."""
+        if not self.kernel.clear:
+            return {}
+        signature = parse_signature(self.kernel.args or ())
+        tensors = signature.inputs + signature.outputs + signature.workspaces
+        return {"parameters": [int(tensor.name in self.kernel.clear) for tensor in tensors]}
 
     def with_launch_sizes(self, pack: KernelPack, needs: Mapping[str, Any]) -> KernelPack:
         sizes: dict[str, Any] = {
             name: list(getattr(self.kernel, name)) or None for name in ("global_size", "local_size")
         }
+        sizes["shared_memory"] = self.kernel.shared_memory or None
         return pack._sealed(
             self.name, None, needs={name: value for name, value in needs.items() if value} or None, **sizes
         )

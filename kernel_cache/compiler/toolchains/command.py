@@ -86,7 +86,9 @@ class CommandToolchain(Toolchain):
         if (request := read_info_bytes(pair.path)) is not None:
             files[REQUEST_LABEL] = request
         args = pair.json_info.args if kernel.args is None else kernel.args
-        pack = KernelPack.create(self.name, pair.binary, pair.suffix, pair.metadata, files, args=args)
+        pack = KernelPack.create(
+            self.name, pair.binary, pair.suffix, {**pair.metadata, **self.clearing()}, files, args=args
+        )
         return self.with_launch_sizes(pack, needs | {"cpu_features": list(pair.json_info.needs.cpu_features)})
 
     def _find_pair(self, scratch: Scratch) -> str:

@@ -6,7 +6,6 @@ from glob import escape, glob
 from typing import Any
 
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.includes import reachable
 from kernel_cache.compiler.program import Program, prefix_of
 from kernel_cache.compiler.scratch import Scratch, in_project, include_folders
 from kernel_cache.compiler.toolchains.base import Output, Toolchain
@@ -43,18 +42,8 @@ class NvrtcToolchain(Toolchain):
             )
         except CompileError as error:
             raise scratch.failure("NVRTC failed", str(error).partition("\n")[2]) from None
-        folders = include_folders(options)
-        reads = self.reads(scratch, folders, flag_files, depfile=False)
-        reads.headers, missing = reachable(source, folders, self.dependencies.scanned)
-        reads.optional += [*missing, *glob(os.path.join(escape(os.path.dirname(library)), "libnvrtc-builtins.so*"))]
-        for header in reads.headers:
-            found = self.dependencies.scanned(header)
-            if found and found.includes_by_macro and not header.startswith(self.program.prefix):
-                reads.unkeyable = (
-                    f"{scratch.tidy(header)} includes a file through a macro, and NVRTC does not say which"
-                )
-        if any(flag.startswith(("-include", "--pre-include", "-pch", "--pch", "--use-pch")) for flag in flags):
-            reads.unkeyable = "NVRTC does not say what a forced or precompiled header reads"
+        reads = self.reads_by_scanning(scratch, include_folders(options), flag_files, "NVRTC")
+        reads.optional += glob(os.path.join(escape(os.path.dirname(library)), "libnvrtc-builtins.so*"))
         pack = self.pack(scratch, scratch.read("out"), f".{kernel.output}", {"gpu_archs": [arch]})
         return Output(pack, warnings, reads)
 

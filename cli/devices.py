@@ -1,0 +1,25 @@
+"""`kcache devices`."""
+
+import click
+
+from .output import json_option, print_json, print_table
+
+
+@click.command()
+@json_option
+def devices(as_json: bool) -> None:
+    """List the devices here, and why other kinds are not.
+
+    \b
+    Example:
+      kcache devices --json
+    """
+    from dataclasses import asdict
+
+    from kernel_cache.runtime.devices import find_devices
+
+    found = find_devices()
+    if as_json:
+        print_json(list(map(asdict, found)))
+    else:
+        print_table((each.name, "yes" if each.available else "no", each.description) for each in found)

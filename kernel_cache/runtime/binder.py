@@ -1,0 +1,119 @@
+"""Matching a call's arrays and numbers to a kernel's arguments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kernel_cache.errors import ArgumentError, suggestion
+from kernel_cache.pack.signature import Argument, Signature
+from kernel_cache.runtime.scalars import bind_scalars, checked_scalar
+
+_MOST_LAYOUTS = 256
+
+# An argument's place in the signature, and the argument.
+_Slot = tuple[int, Argument]
+
+
+class Arrays(Protocol):
+    """Where a call's tensors are. Both methods return something with a `shape`, and its address."""
+
+    def take(self, argument: Argument, value: Any) -> tuple[Any, int]: ...
+
+    def make(self, argument: Argument, shape: tuple[int, ...]) -> tuple[Any, int]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What follows from the shapes of a call."""
+
+    symbols: dict[str, int]
+    filled_in: list[tuple[int, int | float]]
+    to_make: list[tuple[int, Argument, tuple[int, ...]]]
+
+
+class Binder:
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._slots = {argument.name: (index, argument) for index, argument in enumerate(signature.arguments)}
+        self._passed = [self._slots[argument.name] for argument in signature.passed]
+        self._blank: list[Any] = [None] * len(signature.arguments)
+        # A job calls a kernel with few different shapes, so each combination is checked once.
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+
+    def bind(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], arrays: Arrays
+    ) -> tuple[list[Any], list[Any], Layout]:
+        """In the signature's order, what the device is given and the arrays that this points into."""
+        slots = self._passed
+        seen: list[object] = []
+        if keywords or len(args) != len(slots):
+            slots, args = self._by_name(args, keywords)
+            seen.append(tuple([argument.name for _, argument in slots]))
+        values, tensors = self._blank.copy(), self._blank.copy()
+        for (index, argument), value in zip(slots, args):  # noqa: B905 (the keyword doubles the cost of zip)
+            if argument.direction:
+                array, values[index] = arrays.take(argument, value)
+                tensors[index] = array
+                seen.append(array.shape)
+            else:
+                values[index] = number = checked_scalar(argument, value)
+                seen.append(number if argument.name in self._signature.symbols else None)
+        key = tuple(seen)
+        layout = self._layouts.get(key) or self._lay_out(key, values, tensors)
+        for index, number in layout.filled_in:
+            values[index] = number
+        for index, argument, shape in layout.to_make:
+            tensors[index], values[index] = arrays.make(argument, shape)
+        return values, tensors, layout
+
+    def _by_name(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[_Slot], list[Any]]:
+        slots, values = self._passed[: len(args)], list(args)
+        if len(args) > len(slots):
+            raise ArgumentError(f"{self._takes()}, not {len(args)}; outputs and sizes are filled in, or passed by name")
+        taken = [index for index, _ in slots]
+        for name, value in keywords.items():
+            slot = self._slots.get(name)
+            if slot is None:
+                raise ArgumentError(f"has no argument {name!r}{suggestion(name, self._slots)}")
+            if slot[0] in taken:
+                raise ArgumentError(f"argument {name!r} is given twice")
+            if value is not None or slot[1].direction not in ("out", "work"):
+                slots.append(slot)
+                values.append(value)
+        for _, argument in self._passed[len(args) :]:
+            if argument.name not in keywords:
+                raise ArgumentError(f"argument {argument.name!r} is missing; the kernel {self._takes()}")
+        return slots, values
+
+    def _takes(self) -> str:
+        names = [argument.name for _, argument in self._passed]
+        return f"takes {len(names)} argument{'s' * (len(names) != 1)} ({', '.join(names)})"
+
+    def _lay_out(self, key: tuple[Any, ...], values: list[Any], tensors: list[Any]) -> Layout:
+        signature = self._signature
+        symbols: dict[str, int] = {}
+        for argument in signature.inputs:
+            _check_shape(argument, tensors[self._slots[argument.name][0]].shape, symbols)
+        scalars = [self._slots[argument.name] for argument in signature.scalars]
+        given = {argument.name: values[index] for index, argument in scalars if values[index] is not None}
+        numbers = bind_scalars(signature, given, symbols)
+        filled_in = [(index, numbers[argument.name]) for index, argument in scalars if argument.name not in given]
+        to_make = []
+        for index, argument in (self._slots[each.name] for each in signature.outputs + signature.workspaces):
+            if tensors[index] is None:
+                to_make.append((index, argument, argument.shape_for(symbols)))
+            else:
+                _check_shape(argument, tensors[index].shape, symbols)
+        if len(self._layouts) >= _MOST_LAYOUTS:
+            self._layouts.clear()
+        layout = self._layouts[key] = Layout(symbols, filled_in, to_make)
+        return layout
+
+
+def _check_shape(argument: Argument, shape: tuple[int, ...], symbols: dict[str, int]) -> None:
+    if len(shape) != len(argument.shape) or any(
+        size != (symbols.setdefault(expected, size) if isinstance(expected, str) else expected)
+        for size, expected in zip(shape, argument.shape, strict=True)
+    ):
+        known = ", ".join(f"{size}={symbols[str(size)]}" if size in symbols else str(size) for size in argument.shape)
+        raise ArgumentError(f"argument {argument.name!r} has shape {list(shape)}, expected [{known}]")

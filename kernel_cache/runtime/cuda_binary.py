@@ -1,0 +1,53 @@
+"""Which GPUs a cubin, fatbin or PTX file can run on, and whether it is whole."""
+
+import re
+import struct
+
+from kernel_cache.errors import LoadError, WrongDeviceError
+from kernel_cache.pack import elf
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.symbols import whole_elf
+
+_FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
+_SECOND_ABI = 8  # from this ELF ABI version on, the architecture is the second byte of the flags
+
+
+def check_binary(pack: KernelPack, gpu: str) -> None:
+    """`gpu` is the device's architecture, such as `sm_90`."""
+    found = _read_architectures(pack.binary)
+    archs = pack.json_info.needs.gpu_archs or found
+    if archs and not any(runs_on(arch, gpu) for arch in archs):
+        raise WrongDeviceError(
+            f"the binary is for {', '.join(archs)}, and this GPU is {gpu}; build it with {gpu!r} in 'arch'"
+        )
+
+
+def runs_on(arch: str, gpu: str) -> bool:
+    parsed = re.fullmatch(r"(sm|compute)_(\d+)([a-z]?)", arch)
+    if parsed is None:
+        return True  # for the driver to judge
+    kind, built, variant = parsed[1], int(parsed[2]), parsed[3]
+    present = int(gpu.removeprefix("sm_"))
+    if variant == "a":
+        return built == present
+    # Machine code, and PTX for a family, runs within one major version. Other PTX runs on any later GPU.
+    return built <= present and (built // 10 == present // 10 or (kind == "compute" and not variant))
+
+
+def _read_architectures(binary: bytes) -> tuple[str, ...]:
+    """Empty for a fatbin, whose contents the driver judges. It is given no length, so this checks that too."""
+    if header := elf.read_header(binary):
+        if header.machine != elf.MACHINE_CUDA:
+            raise WrongDeviceError(f"the binary is for {header.machine_name}, not CUDA")
+        whole_elf(binary)
+        if not header.is_64_bit:
+            return ()
+        (flags,) = struct.unpack_from("<I", binary, 48)
+        return (f"sm_{(flags >> 8 if binary[8] >= _SECOND_ABI else flags) & 0xFF}",)
+    if binary.startswith(_FATBIN_MAGIC):
+        if len(binary) < 16 or sum(struct.unpack_from("<HQ", binary, 6)) > len(binary):
+            raise LoadError("the binary matches its sha256, but it is a fatbin that is cut short")
+        return ()
+    if target := re.search(rb"(?m)^\s*\.target\s+sm_(\w+)", binary):
+        return (f"compute_{target[1].decode()}",)
+    raise LoadError("the binary is not a cubin, a fatbin or PTX")
