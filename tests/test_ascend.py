@@ -90,6 +90,12 @@ def test_sync_address_comes_first_then_tiling_and_overflow_last(acl):
     assert launched(acl) == {"name": "op_7", "blocks": "65535", "stream": "119", "args": expected, "place": "32,48"}
 
 
+def test_chip_with_no_sync_address_gets_no_slot_for_it(acl):
+    acl.fail("aclrtGetHardwareSyncAddr", 207000)
+    KernelManager("ascend").load(listed(opParaSize=0), 7).launch([FIRST], [THIRD], [SECOND], block_dim=1)
+    assert launched(acl)["args"] == struct.pack("3Q", 0x1000, 0x2000, 0x3000)
+
+
 def test_tiling_keys_keep_all_64_bits(acl):
     manager = KernelManager("ascend")
     assert manager.load(listed(), 2**64 - 1).name == "op_x"

@@ -219,7 +219,36 @@ def test_closed_context_keeps_what_is_still_held_and_opens_again(device, packs):
     np.testing.assert_array_equal(device.to_host(add(array, B)), A + B)
     del add, array
     device.close()
-    np.testing.assert_array_equal(KernelManager(device).load(packs[0])(A, B), A + B)
+    lone = device.to_device(B)
+    device.close()
+    np.testing.assert_array_equal(device.to_host(KernelManager(device).load(packs[0])(A, lone)), A + B)
+
+
+def test_what_close_has_freed_is_refused(device, mods):
+    buffer, launcher = uploaded(device, A), LaunchKernel(mods[0])
+    launcher.launch([buffer, buffer])
+    there = device.to_device(A)
+    bound = mods[0].with_options(stream=device.create_stream()).bind(there, there)
+    bound()
+    np.testing.assert_array_equal(device.to_host(bound.outputs), 2 * A)
+    device.close()
+    newer = uploaded(device, B)
+    launcher.close()
+    np.testing.assert_array_equal(floats(device, newer), B)
+    for use in (lambda: floats(device, buffer), lambda: mods[0].launch([buffer, buffer], [], [newer])):
+        with pytest.raises(ArgumentError, match="is freed already"):
+            use()
+    if not device.shares_host_memory:
+        with pytest.raises(ArgumentError, match="has been destroyed"):
+            bound()
+
+
+def test_close_takes_nothing_from_a_running_call(device, mods):
+    with ThreadPoolExecutor(1) as thread:
+        calls = thread.submit(lambda: all((mods[0](A, B) == A + B).all() for _ in range(200)))
+        while not calls.done():
+            device.close()
+    assert calls.result()
 
 
 def test_binary_is_unloaded_only_after_its_queued_work(device, packs):
@@ -255,6 +284,7 @@ def test_forked_child_gets_an_error_and_not_a_hang(device, mods):
     pid = os.fork()
     if pid == 0:
         try:
+            type(device)(device.key).allocate(1)
             mods[0](A, B)
             os._exit(0)
         except DeviceError as error:
@@ -289,4 +319,4 @@ def test_launches_and_loads_leave_nothing_behind(device, packs):
         tracemalloc.stop()
     assert after == before
     assert kept < 100
-    assert (device.allocated_bytes, len(device._modules)) == (0, 0)
+    assert not device._modules and not getattr(device, "_buffers", None)

@@ -206,5 +206,5 @@ def test_undefined_symbol_is_named(manager):
 
 def test_one_context_per_device():
     assert get_device("cpu") is get_device("CPU:0") is KernelManager(get_device()).context
-    with pytest.raises(ArgumentError, match="there is no device tpu:0"):
+    with pytest.raises(ArgumentError, match="there is no kind of device 'tpu'"):
         get_device("tpu")

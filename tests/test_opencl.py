@@ -23,6 +23,7 @@ from kernel_cache import (
     get_device,
     read_manifest,
 )
+from kernel_cache.compiler.includes import scan
 
 A = np.arange(512, dtype=np.float32)
 
@@ -86,6 +87,28 @@ def test_key_holds_the_device_the_options_and_the_headers(opencl, kcache, tmp_pa
     assert answer() == (1, [9, 2])
 
 
+def test_header_that_the_drivers_variable_finds_is_in_the_key(opencl, cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", f"-I{tmp_path}/extra")
+    write_all(tmp_path, {"own/k.cl": '#include "v.h"\nkernel void k(global int *x) { *x = V; }'})
+    kernel = Kernel.from_file(tmp_path / "own/k.cl", args=["out x: int32[]"], global_size=[1])
+    for value in (1, 2):
+        write_all(tmp_path, {"extra/v.h": f"#define V {value}"})
+        assert KernelManager(opencl, cache).load(kernel)() == value
+
+
+@pytest.mark.parametrize(
+    "line", ['#/* x */include "v.h"', '#include /* a\n b */ "v.h"', '%:include "v.h"', '#include \\ \n"v.h"']
+)
+def test_oddly_spelt_include_is_seen(line):
+    assert ("v.h", True) in scan(line.encode()).included
+
+
+def test_args_that_would_crash_the_launch_fail_the_build(opencl, cache):
+    args = ["n: int64", "in b: float32[n]", "out c: float32[n]", "in a: float32[n]"]
+    with pytest.raises(CompileError, match="args has 'n: int64' where the kernel has a pointer"):
+        KernelManager(opencl, cache).load(Kernel.from_file(EXAMPLES / "add.cl", args=args))
+
+
 def test_compile_error_points_at_the_users_line(opencl, cache, tmp_path):
     write_all(tmp_path, {"bad.cl": "\nkernel void bad(global int *x) { x[0] = missing; }"})
     with pytest.raises(CompileError, match=r"(?s)bad: the OpenCL compiler failed\n.*[ /]bad\.cl:2:\d+: .*'missing'"):
@@ -107,6 +130,8 @@ def test_shared_memory_is_a_last_local_pointer(opencl, cache, tmp_path):
         flip.with_options(shared_memory=16)(values, True)
     flip.with_options(global_size=["n"], local_size=["n"], shared_memory=16)(values, True)
     assert values.tolist() == [6, 4, 2, 0]
+    with pytest.raises(ArgumentError, match="shared_memory is 1,073,741,824 bytes, and opencl:0 has"):
+        flip.with_options(global_size=4, shared_memory=1 << 30)(values, True)
     with pytest.raises(DeviceError, match=r"^flip: clEnqueueNDRangeKernel failed: CL_INVALID_WORK_(GROUP|ITEM)_SIZE$"):
         flip.with_options(global_size=1, local_size=1 << 20, shared_memory=16)(values, True)
 

@@ -137,7 +137,7 @@ INFO_KEYS = "job_content op_list op_info inputs input_desc output_desc op_desc n
 @given(st.dictionaries(st.sampled_from(INFO_KEYS), nested(leaves | st.just("float32"), st.sampled_from(INFO_KEYS))))
 def test_any_info_gives_tensors_or_none(info):
     assert all(isinstance(tensor.dtype, str) for tensor in tensors_of(info, {}))
-    args = akg_args(info | {"op": "k"}, "k_kernel")
+    args = akg_args(info | {"op": "k"}, "k_kernel", ())
     assert args is None or Signature(args).texts == list(args)
 
 

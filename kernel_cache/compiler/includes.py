@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 # Not compiled here: a warm build imports this module and scans nothing.
 _DIRECTIVE = rb'#[ \t]*(?:include_next|include|import)\b[ \t]*(?:/\*.*?\*/[ \t]*)*(?:([<"])([^\n>"]+)|\w)'
+_ODD_DIRECTIVE = rb"(?:%:|\?\?=)[ \t]*(?:i|/)|#[ \t]*(?:i\w+[ \t]*)?/\*"  # spelt otherwise, or broken by a comment
 _HAS_INCLUDE = rb'(?:has_include|HAS_INCLUDE)\w*[ \t]*\([ \t]*(?:([<"])([^\n>"]+)|\w)'
 _COMMENT_OR_STRING = rb'(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])+\')'
 _UNKEYABLE = {
@@ -46,7 +47,9 @@ class Reads:
 
 
 def scan(text: bytes) -> Scanned:
-    text = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
+    text = re.sub(rb"\\[ \t]*\r?\n", b"", text)
+    if re.search(_ODD_DIRECTIVE, text):
+        text += b"\n" + re.sub(rb"%:|\?\?=", b"#", _code(text))
     included, tested = (
         re.findall(_DIRECTIVE, text),
         re.findall(_HAS_INCLUDE, text) if b"_INCLUDE" in text.upper() else [],

@@ -11,6 +11,7 @@ from kernel_cache.errors import DeviceError
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
 OPTION_MAGIC = 2
 REPEAT_INITIALIZE = 100002
+NOT_SUPPORTED = 207000
 
 
 class LoadOption(ctypes.Structure):
@@ -115,10 +116,10 @@ def call(name: str, *arguments: Any, allowed: int = 0) -> None:
         raise DeviceError(f"{name} failed: {code}{'; ' * bool(words)}{words}")
 
 
-def fetch(name: str, *arguments: Any) -> int:
+def fetch(name: str, *arguments: Any, allowed: int = 0) -> int:
     """Call a function whose last parameter receives a pointer, and return that."""
     result = c_void_p()
-    call(name, *arguments, result)
+    call(name, *arguments, result, allowed=allowed)
     return result.value or 0
 
 

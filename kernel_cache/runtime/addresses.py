@@ -15,6 +15,8 @@ def check_addresses(addresses: Sequence[object]) -> None:
     for address in addresses:
         if not isinstance(address, Address):
             raise ArgumentError(f"a launch takes Address objects, not {type(address).__name__}")
+        if address.is_freed:
+            raise ArgumentError(f"{address} is freed already")
 
 
 def check_workspaces(sizes: Sequence[int], workspaces: Sequence[Address]) -> None:

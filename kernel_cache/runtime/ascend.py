@@ -60,7 +60,8 @@ class AscendContext(DeviceContext):
 
     def close_device(self) -> None:
         if self.given_context is None:
-            acl.call("aclrtResetDevice", self.key.device_id)
+            with _context_restored(unless=self.context):
+                acl.call("aclrtResetDevice", self.key.device_id)
 
     def convert_stream(self, stream: Any) -> int:
         return _handle(getattr(stream, "npu_stream", stream), "stream")
@@ -141,7 +142,9 @@ class AscendContext(DeviceContext):
     def make_launcher(self, stub: Stub, signature: Signature | None) -> Launcher:
         function, info = stub.handle, stub.json_info
         with self._current():
-            first = [acl.fetch("aclrtGetHardwareSyncAddr")] if info.intercore_sync else []
+            # On a chip that has no such address, such as the 950, a kernel has no parameter for it either.
+            sync = info.intercore_sync and acl.fetch("aclrtGetHardwareSyncAddr", allowed=acl.NOT_SUPPORTED)
+            first = [sync] if sync else []
             last = [acl.fetch("aclrtCtxGetFloatOverflowAddr")] if info.overflow_size else []
 
         def launch(values: Sequence[Any], options: LaunchOptions) -> None:
@@ -176,9 +179,9 @@ class AscendContext(DeviceContext):
 
 
 @contextmanager
-def _context_restored() -> Iterator[None]:
+def _context_restored(unless: int | None = None) -> Iterator[None]:
     previous = ctypes.c_void_p()
-    has_one = acl.status_of("aclrtGetCurrentContext", previous) == 0 and previous.value
+    has_one = acl.status_of("aclrtGetCurrentContext", previous) == 0 and previous.value not in (None, unless)
     try:
         yield
     finally:

@@ -63,8 +63,7 @@ class Calls:
         values, tensors, layout = self._binder.bind(args, keywords, Staging(self._context, stream, copies=False))
         launch = self._context.bind_launch(stub, self._signature, values, self._resolved(values, layout, stream))
         outputs = self._outputs([staged and staged.array for staged in tensors])
-        # A driver does not survive a fork, and `initialize` says so.
-        checks = [] if self._context.shares_host_memory else [self._context.initialize]
+        checks = [] if self._context.shares_host_memory else [self._context._guard(stream)]
         return in_turn([*checks, *self._fills(values, layout, stream), launch]), outputs, tensors
 
     def _resolved(self, values: Sequence[Any], layout: Layout, stream: Any) -> LaunchOptions:

@@ -26,6 +26,19 @@ if TYPE_CHECKING:
 # Queues a kernel, given its arguments in order as addresses and scalars.
 Launcher = Callable[[Sequence[Any], LaunchOptions], None]
 
+# The process that first used each kind of device, and every context.
+_driver_owners: dict[type, int] = {}
+_live: "weakref.WeakSet[DeviceContext]" = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """The thread that held one is not in the child."""
+    for context in list(_live):
+        context._lock, context._memory_lock = threading.RLock(), threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
 
 @dataclass(frozen=True, slots=True)
 class DeviceContextKey:
@@ -66,6 +79,7 @@ class DeviceContext(DeviceMemory):
         self._lock = threading.RLock()
         self._opened_by: int | None = None
         self._holders = 0
+        _live.add(self)
 
     @classmethod
     @abstractmethod
@@ -135,13 +149,13 @@ class DeviceContext(DeviceMemory):
         """Where an array lies in this device's memory, ready for work on `stream`. None for a host array."""
         from kernel_cache.runtime.device_array import view_of
 
-        return view_of(self, array, None)
+        return view_of(self, array, stream, None)
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> Any:
-        """A new array in this device's memory."""
+    def empty(self, shape: Sequence[int], dtype: Any, stream: Any = None) -> Any:
+        """A new array in this device's memory, whose readers wait for `stream`."""
         from kernel_cache.runtime.device_array import DeviceArray
 
-        return DeviceArray(self, shape, dtype)
+        return DeviceArray(self, shape, dtype, stream)
 
     def to_device(self, array: Any, stream: Any = None) -> Any:
         """A copy of a host array in this device's memory."""
@@ -159,11 +173,10 @@ class DeviceContext(DeviceMemory):
         """Open the device, unless it is open. Whatever needs it does so too."""
         if self._opened_by == os.getpid():
             return
+        self._claim_driver()
         with self._lock:
             if self._opened_by is None:
                 self.open_device()
-            elif self._is_inherited():
-                raise DeviceError(f"{self.key} was opened before a fork, which drivers do not survive; use 'spawn'")
             self._opened_by = os.getpid()
 
     def close(self) -> None:
@@ -237,6 +250,22 @@ class DeviceContext(DeviceMemory):
     def __str__(self) -> str:
         return str(self.key)
 
+    @classmethod
+    def _claim_driver(cls) -> None:
+        if not cls.shares_host_memory and _driver_owners.setdefault(cls, os.getpid()) != os.getpid():
+            raise DeviceError("this device's driver was used before a fork, which drivers do not survive; use 'spawn'")
+
+    def _guard(self, stream: Any) -> Callable[[], None]:
+        """A check that a native stream can still be used."""
+        is_ours = any(stream == own for own in self._streams)
+
+        def check() -> None:
+            self.initialize()
+            if is_ours and stream not in self._streams:
+                raise ArgumentError(f"its stream on {self.key} has been destroyed")
+
+        return check
+
     def _release_with(self, holder: object, release: Callable[[], None]) -> None:
         """Keep the device open until `holder` is dropped, and call `release` then."""
         with self._memory_lock:
@@ -255,8 +284,10 @@ class DeviceContext(DeviceMemory):
                 self._holders -= 1
 
     def _unload(self, handle: Any) -> None:
-        self.wait_for_device()
-        self.unload_binary(handle)
+        try:
+            self.wait_for_device()
+        finally:
+            self.unload_binary(handle)
 
     def _is_inherited(self) -> bool:
         return not self.shares_host_memory and self._opened_by != os.getpid()

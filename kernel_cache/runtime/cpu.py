@@ -81,7 +81,7 @@ class CpuContext(DeviceContext):
         else:
             super().fill_memory(addr, size, pattern, stream)
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> Any:
+    def empty(self, shape: Sequence[int], dtype: Any, stream: Any = None) -> Any:
         from kernel_cache.runtime.host_arrays import aligned_empty, checked_layout
 
         return aligned_empty(*checked_layout(shape, dtype))[0]

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from kernel_cache.runtime.device_array import DeviceView
 
 _LEGACY_STREAM = 1  # the default stream as the array protocols spell it, and a valid handle too
-_SHARED_WITHOUT_ASKING = 48 << 10
 _LOG_BYTES = 1 << 13
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 
@@ -120,7 +119,7 @@ class CudaContext(DeviceContext):
 
         # DLPack comes first: it names the device, orders the streams without a wait, and knows bfloat16.
         if isinstance(array, DeviceArray) or hasattr(array, "__dlpack_device__"):
-            return view_of(self, array, stream)
+            return view_of(self, array, stream, stream)
         interface = getattr(array, "__cuda_array_interface__", None)
         if interface is None:
             return None
@@ -184,8 +183,9 @@ class CudaContext(DeviceContext):
             start = ctypes.addressof(slots)
             pointers = (ctypes.c_void_p * len(packed))(*range(start, start + 8 * len(packed), 8))
             with self._current():
-                if options.shared_memory > _SHARED_WITHOUT_ASKING:
-                    _allow_shared_memory(function, options.shared_memory)
+                if options.shared_memory:
+                    with self._lock:
+                        _allow_shared_memory(function, options.shared_memory)
                 sizes_and_stream = (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], options.shared_memory, options.stream)
                 _call("cuLaunchKernel", function, *sizes_and_stream, ctypes.addressof(pointers) if packed else 0, 0)
 
@@ -237,7 +237,7 @@ def _architecture(device: Any) -> str:
 
 
 def _allow_shared_memory(function: int, size: int) -> None:
-    """Never lower the limit: another thread may be about to launch with more."""
+    """The limit starts at 48 KiB less the static memory. It is never lowered: another thread may need more."""
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     if _call("cuFuncGetAttribute", limit, function) < size:
         _call("cuFuncSetAttribute", function, limit, size)

@@ -46,8 +46,10 @@ class DeviceView:
 class DeviceArray:
     """A C-contiguous array on a device, freed when it is dropped. CuPy and PyTorch take one on CUDA as it is."""
 
-    def __init__(self, context: DeviceContext, shape: Sequence[int], dtype: Any) -> None:
+    def __init__(self, context: DeviceContext, shape: Sequence[int], dtype: Any, stream: Any = None) -> None:
         self.context = context
+        self._stream = context.native_stream(stream)
+        self._is_stream_ours = self._stream in context._streams
         self.shape, self.dtype = checked_layout(shape, dtype)
         self.nbytes = prod(self.shape) * self.dtype.itemsize
         if self.nbytes >= 1 << 62:
@@ -57,16 +59,22 @@ class DeviceArray:
             self.address = Address(context.allocate_memory(context.aligned_size(self.nbytes)), self.nbytes)
             context._release_with(self, partial(context.free_memory, self.address.addr))
 
-    def get(self, stream: Any = None) -> Array:
+    @property
+    def stream(self) -> Any:
+        """Where work on it may still be queued. A stream that has been destroyed has none."""
+        is_gone = self._is_stream_ours and self._stream not in self.context._streams
+        return self.context.native_stream(None) if is_gone else self._stream
+
+    def get(self) -> Array:
         """A copy on the host."""
-        return to_host(self.context, self, stream)
+        return to_host(self.context, self, self.stream)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.context.processor is not Processor.CUDA:
             raise AttributeError("__cuda_array_interface__")
         data = (self.address.addr if self.nbytes else 0, False)
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": None}
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": self.stream}
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise ArgumentError("a DeviceArray cannot be copied or pickled; use get()")
@@ -75,10 +83,12 @@ class DeviceArray:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on {self.context.key}>"
 
 
-def view_of(context: DeviceContext, array: Any, dlpack_stream: int | None) -> DeviceView | None:
+def view_of(context: DeviceContext, array: Any, stream: Any, dlpack_stream: int | None) -> DeviceView | None:
     if isinstance(array, DeviceArray):
         if array.context.key != context.key:
             raise ArgumentError(f"is on {array.context.key}, not {context.key}")
+        if array.stream != stream:
+            array.context.sync_stream(array.stream)
         return DeviceView(array, array.address.addr, array.shape, array.dtype.name)
     if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
         return None
@@ -105,7 +115,7 @@ def start_of(context: DeviceContext, view: DeviceView) -> tuple[int, object]:
 
 def to_device(context: DeviceContext, array: Any, stream: Any) -> Any:
     source = np.asarray(array, order="C")
-    copy = context.empty(source.shape, source.dtype)
+    copy = context.empty(source.shape, source.dtype, stream)
     view = context.view_of(copy, context.native_stream(stream))
     context.copy_to_device(Address(copy.ctypes.data if view is None else view.addr, source.nbytes), source, stream)
     return copy

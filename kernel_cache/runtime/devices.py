@@ -40,7 +40,8 @@ def find_devices() -> list[Found]:
     found = []
     for name in dict.fromkeys([*_BUILT_IN, *_plugins()]):
         try:
-            descriptions = _context_class(name).list_devices()
+            (kind := _context_class(name))._claim_driver()
+            descriptions = kind.list_devices()
             found += [Found(f"{name}:{number}", True, text) for number, text in enumerate(descriptions)]
             found += [Found(name, False, "its driver lists no device")] * (not descriptions)
         except Exception as error:  # one broken plugin must not hide the other devices

@@ -56,5 +56,9 @@ class LaunchKernel:
         addresses = []
         for size in sizes:
             addresses.append(self.mod.context.allocate(size))
-            owner.callback(self.mod.context.free, addresses[-1])
+            owner.callback(self._free, addresses[-1])
         return addresses
+
+    def _free(self, address: Address) -> None:
+        if not address.is_freed:  # as it is once its context has been closed
+            self.mod.context.free(address)

@@ -4,7 +4,7 @@ import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +17,12 @@ class Address:
 
     addr: int
     size: int
+    _block: "_Block | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def is_freed(self) -> bool:
+        """Known only of one that kcache allocated."""
+        return self._block is not None and self.addr not in self._block.parts
 
 
 @dataclass(slots=True)
@@ -93,8 +99,8 @@ class DeviceMemory(ABC):
         self.initialize()
         addr = self.allocate_memory(aligned := self.aligned_size(size))
         with self._memory_lock:
-            self._blocks[addr] = _Block(addr, aligned, [addr])
-        return Address(addr, size)
+            self._blocks[addr] = block = _Block(addr, aligned, [addr])
+        return Address(addr, size, block)
 
     def allocate_continuous(self, sizes: Iterable[int], offsets: Sequence[int] | None = None) -> list[Address]:
         """Buffers in one allocation, which goes when each has been freed.
@@ -118,7 +124,7 @@ class DeviceMemory(ABC):
             raise
         with self._memory_lock:
             self._blocks.update(dict.fromkeys(block.parts, block))
-        return list(map(Address, block.parts, sizes))
+        return [Address(addr, size, block) for addr, size in zip(block.parts, sizes, strict=True)]
 
     def free(self, address: Address) -> None:
         addr = _checked_address(address).addr
@@ -171,8 +177,10 @@ class DeviceMemory(ABC):
 
     def _free_all(self) -> None:
         with self._memory_lock:
-            blocks, self._blocks = self._blocks, {}
-        for addr in {block.addr for block in blocks.values()}:
+            blocks, self._blocks = {block.addr: block for block in list(self._blocks.values())}, {}
+            for block in blocks.values():
+                block.parts = []
+        for addr in blocks:
             self.free_memory(addr)
 
 
@@ -185,6 +193,8 @@ def _checked_size(size: Any) -> int:
 def _checked_address(address: object) -> Address:
     if not isinstance(address, Address):
         raise ArgumentError(f"expected an Address, not {type(address).__name__}")
+    if address.is_freed:
+        raise ArgumentError(f"{address} is freed already")
     return address
 
 

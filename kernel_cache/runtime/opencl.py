@@ -55,7 +55,7 @@ class OpenClContext(DeviceContext):
                 self.device = devices[self._pick(len(devices))]
             else:
                 self.device, context = queue.device, context or queue.context
-            self.context = context or cl.Context([self.device])
+            self.context: Any = context or vars(self).get("context") or cl.Context([self.device])
             self.queue = queue or self.open_stream()
             self.alignment = max(self.device.mem_base_addr_align // 8, 16)
             self.identity = identify_device(self.device)
@@ -63,7 +63,8 @@ class OpenClContext(DeviceContext):
         self._buffers: dict[int, list[Any]] = {}
 
     def close_device(self) -> None:
-        del self.queue, self.context
+        """The context stays, since PyOpenCL arrays that were made here may live on."""
+        del self.queue
 
     def convert_stream(self, stream: Any) -> Any:
         if stream is None:
@@ -132,11 +133,11 @@ class OpenClContext(DeviceContext):
         with _driver_errors():
             cl.enqueue_fill_buffer(stream, _buffer(addr), pattern, 0, size)
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> Any:
+    def empty(self, shape: Sequence[int], dtype: Any, stream: Any = None) -> Any:
         from pyopencl.array import Array
 
         with _driver_errors():
-            return Array(self.native_stream(None), *checked_layout(shape, dtype))
+            return Array(self.native_stream(stream), *checked_layout(shape, dtype))
 
     def view_of(self, array: Any, stream: Any) -> DeviceView | None:
         arrays = sys.modules.get("pyopencl.array")
@@ -148,8 +149,10 @@ class OpenClContext(DeviceContext):
         if array.context != self.context:
             raise ArgumentError("is of another OpenCL context; pass that one to get_device(context=...)")
         with _driver_errors():
-            if array.events and array.queue != stream:
+            if array.events:
                 array.finish()
+            if array.queue not in (None, stream):
+                array.queue.finish()
         is_writable = buffer is None or not buffer.flags & cl.mem_flags.READ_ONLY
         addr, offset = (0, 0) if buffer is None else (buffer.int_ptr, array.offset)
         return DeviceView(array, addr, array.shape, str(array.dtype), array.strides, offset, is_writable)
@@ -188,6 +191,8 @@ class OpenClContext(DeviceContext):
             shared = [options.shared_memory] if options.shared_memory else []
             if len(values) + len(shared) != count:
                 raise ArgumentError(f"its function takes {count} arguments, and is given {len(values) + len(shared)}")
+            if options.shared_memory > (most := self.device.local_mem_size):  # a driver may abort on it
+                raise ArgumentError(f"shared_memory is {options.shared_memory:,} bytes, and {self.key} has {most:,}")
             packed = map(struct.pack, argument_formats(signature, len(values)), values)
             if options.has_work():
                 kernel.enqueue([*packed, *shared], options)
@@ -197,9 +202,13 @@ class OpenClContext(DeviceContext):
 
 def _all_devices() -> list[Any]:
     try:
-        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+        platforms = cl.get_platforms()
+        devices = [device for platform in platforms for device in platform.get_devices()]
     except cl.Error as error:
         raise DeviceError(f"{_NO_DRIVER} ({error})") from None
+    if platforms and not devices:
+        names = ", ".join(platform.name for platform in platforms)
+        raise DeviceError(f"the OpenCL driver ({names}) lists no device; PoCL needs a POCL_CACHE_DIR that it can write")
     if not devices:
         raise DeviceError(_NO_DRIVER)
     return devices

@@ -70,7 +70,7 @@ class Staging:
         if argument.direction == "work" and self._copies:
             return Staged(None, shape), self._allocate(prod(shape) * ITEM_SIZES[argument.dtype]).addr
         if self._is_on_device:
-            return self.take(argument, self._context.empty(shape, argument.dtype))
+            return self.take(argument, self._context.empty(shape, argument.dtype, self._stream))
         array, _ = _HOST.make(argument, shape)
         self._to_fetch.append((array, buffer := self._allocate(array.nbytes)))
         return Staged(array, shape), buffer.addr
@@ -93,9 +93,12 @@ class Staging:
         return Staged(array, array.shape), buffer.addr
 
     def _allocate(self, size: int) -> Address:
-        buffer = self._context.allocate(size)
-        self._buffers.callback(self._context.free, buffer)
-        return buffer
+        """Off the context's books, so that another thread's `close` does not take it from a running kernel."""
+        if size >= 1 << 62:
+            raise ArgumentError(f"cannot allocate {size:,} bytes")
+        addr = self._context.allocate_memory(self._context.aligned_size(size))
+        self._buffers.callback(self._context.free_memory, addr)
+        return Address(addr, size)
 
 
 def _in_place(array: Array, addr: int) -> tuple[Staged, int]:

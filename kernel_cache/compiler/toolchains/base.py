@@ -145,7 +145,14 @@ class Toolchain(Job):
             reads.headers = list(dict.fromkeys(reads.headers + relative))
         return reads
 
-    def reads_by_scanning(self, scratch: Scratch, folders: list[str], named_files: list[str], compiler: str) -> Reads:
+    def reads_by_scanning(
+        self,
+        scratch: Scratch,
+        folders: list[str],
+        named_files: list[str],
+        compiler: str,
+        more_flags: Sequence[str] = (),
+    ) -> Reads:
         """For a compiler that writes no depfile: whatever `#include` lines can reach."""
         reads = self.reads(scratch, folders, named_files, depfile=False)
         reads.headers, missing = reachable(reads.headers[0], folders, self.dependencies.scanned)
@@ -157,7 +164,8 @@ class Toolchain(Job):
                     f"{scratch.tidy(header)} includes a file through a macro, and {compiler} does not say which"
                 )
         if any(
-            flag.startswith(("-include", "--pre-include", "-pch", "--pch", "--use-pch")) for flag in self.given_flags()
+            flag.startswith(("-include", "--pre-include", "-pch", "--pch", "--use-pch"))
+            for flag in [*self.given_flags(), *more_flags]
         ):
             reads.unkeyable = f"{compiler} does not say what a forced or precompiled header reads"
         return reads

@@ -13,6 +13,7 @@ from kernel_cache.compiler.scratch import Scratch, in_project, include_folders
 from kernel_cache.compiler.toolchains.base import Output, Toolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.pack.enums import Processor
+from kernel_cache.pack.signature import parse_signature
 from kernel_cache.pack.symbols import describe_missing_function
 from kernel_cache.runtime.devices import get_device
 from kernel_cache.runtime.opencl_devices import describe_device
@@ -57,23 +58,39 @@ class OpenClToolchain(Toolchain):
         scratch.write("main.cl", os.fsencode(f'{defines}#include "{source}"\n'))
         folders = list(map(in_project, kernel.include_dirs))
         flags, flag_files = self.flags()
-        options = ["-I.", *(f"-I{_plain_name(scratch, folder, number)}" for number, folder in enumerate(folders))]
-        binary, names, log = build_binary(scratch, self.program.identity, " ".join(options + flags), kernel.local_size)
-        if kernel.entry not in names:
-            raise scratch.failure(describe_missing_function(kernel.entry, names))
-        reads = self.reads_by_scanning(scratch, folders + include_folders(flags), flag_files, "an OpenCL driver")
+        options = [
+            "-I.",
+            "-cl-kernel-arg-info",
+            *(f"-I{_plain_name(scratch, folder, number)}" for number, folder in enumerate(folders)),
+        ]
+        binary, kernels, log = build_binary(
+            scratch, self.program.identity, " ".join(options + flags), kernel.local_size
+        )
+        if kernel.entry not in kernels:
+            raise scratch.failure(describe_missing_function(kernel.entry, kernels))
+        # A number where the kernel has a pointer would crash the process at the launch.
+        for argument, is_pointer in zip(
+            parse_signature(kernel.args or ()).arguments, kernels[kernel.entry], strict=False
+        ):
+            if bool(argument.direction) != is_pointer:
+                has = "a pointer" if is_pointer else "no global pointer"
+                raise scratch.failure(f"args has '{argument}' where the kernel has {has}")
+        added = [word for name in VARIABLES for word in os.environ.get(name, "").split()]
+        folders += include_folders([*flags, *added])
+        reads = self.reads_by_scanning(scratch, folders, flag_files, "an OpenCL driver", added)
         needs = {"device": describe_device(self.program.identity)}
         return Output(self.pack(scratch, binary, SUFFIX, needs), log, reads)
 
 
 def build_binary(
     scratch: Scratch, identity: Mapping[str, str], options: str, local_size: Sequence[int | str] = ()
-) -> tuple[bytes, list[str], str]:
-    """Build the file `main.cl`. Returns the binary, the names of its kernels, and the driver's log."""
+) -> tuple[bytes, dict[str, list[bool]], str]:
+    """Build the file `main.cl`. Returns the binary, which parameters of each kernel are pointers, and the log."""
     variables = _NO_DRIVER_CACHE | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "POCL_CACHE_DIR": os.path.join(scratch.path, "pocl"),
         "POCL_KERNEL_CACHE": "1",
+        "PYOPENCL_NO_CACHE": "1",
     }
     rounds: list[dict[str, str]] = [{}]
     if identity["platform"] == _POCL and local_size and all(isinstance(size, int) for size in local_size):
@@ -88,8 +105,7 @@ def build_binary(
         ending, _, words = str(error).partition("\n")
         crash = re.search(r"was killed.*", ending)
         raise scratch.failure(f"the OpenCL compiler {crash[0] if crash else 'failed'}", words) from None
-    names, log = results[0]
-    return scratch.read("out"), list(filter(None, names.rpartition("\n")[2].split(";"))), log
+    return scratch.read("out"), json.loads(scratch.read("kernels.json")), results[0][1]
 
 
 def _plain_name(scratch: Scratch, folder: str, number: int) -> str:

@@ -1,11 +1,12 @@
 """A program that builds OpenCL C once: `DEVICE OPTIONS` compiles the file `main.cl` and writes the file `out`.
 
-DEVICE is the JSON of its identity. The names of the kernels go to stdout, and the build log to stderr.
+DEVICE is the JSON of its identity. `kernels.json` describes the kernels, and the build log goes to stderr.
 """
 
 import json
 import sys
 import warnings
+from typing import Any
 
 import pyopencl as cl
 
@@ -31,10 +32,22 @@ def main(identity: str, options: str) -> int:
     sys.stderr.write(log or failure or "")
     if failure:
         return 1
-    sys.stdout.write(program.get_info(cl.program_info.KERNEL_NAMES))
+    with open("kernels.json", "w") as listing:
+        json.dump({kernel.function_name: _pointers(kernel) for kernel in program.all_kernels()}, listing)
     with open("out", "wb") as output:
         output.write(program.get_info(cl.program_info.BINARIES)[0])
     return 0
+
+
+def _pointers(kernel: Any) -> list[bool]:
+    """Whether each parameter takes a buffer; nothing if the driver does not say."""
+    buffers = (cl.kernel_arg_address_qualifier.GLOBAL, cl.kernel_arg_address_qualifier.CONSTANT)
+    try:
+        return [
+            kernel.get_arg_info(at, cl.kernel_arg_info.ADDRESS_QUALIFIER) in buffers for at in range(kernel.num_args)
+        ]
+    except cl.Error:
+        return []
 
 
 if __name__ == "__main__":
