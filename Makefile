@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_hit builds insert launches leaks
+BENCHMARKS ?= first_hit builds insert bundles launches leaks
 BIN := $(abspath $(VENV))/bin
 
 .PHONY: demo test test-gpu lint bench stress kernel_meta clean

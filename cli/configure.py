@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kernel_cache.errors import ArgumentError, describe
+from kernel_cache.errors import ArgumentError, KernelCacheError, describe
 
 from .output import complain, json_option, print_json, print_table, say
 
@@ -106,13 +106,22 @@ def doctor(directory: str | None, as_json: bool) -> None:
 
 
 def _problems(settings: "Settings", health: "Health") -> Iterator[str]:
+    from kernel_cache.store.tree import open_tree
+
     if settings.file_error:
         yield describe(settings.file_error, "kcache.toml")
     if not health.writable and not (settings.readonly or settings.disable):
         yield f"nothing can be stored: {health.cause}; set KCACHE_DIR, or KCACHE_READONLY=1 if that is meant"
     for layer in settings.layers:
-        if not os.path.isdir(layer):
-            yield f"the layer {layer} is not a directory"
+        for verdict in open_tree(layer).listing().unlisted[:1] if not os.path.isdir(layer) else ():
+            yield f"the layer {layer} is not a directory or a whole ZIP file: {verdict.reason}"
+    if settings.remote is not None:
+        from kernel_cache.store.remotes.connection import Connection
+
+        try:
+            Connection(settings.remote, settings.remote_timeout).call_briefly(lambda remote: remote.get("doctor.probe"))
+        except KernelCacheError as error:
+            yield f"the remote cannot be read: {error}"
 
 
 def _notes(settings: "Settings", health: "Health") -> Iterator[str]:
@@ -124,6 +133,8 @@ def _notes(settings: "Settings", health: "Health") -> Iterator[str]:
         yield "locks were tried from this host only; if other hosts do not see them, kernels are built more than once"
     if health.other_writers:
         yield "whoever can write here can make this user run their code"
+    if settings.remote is not None and settings.trusted_keys is None:
+        yield "whoever can write the remote can make this user run their code, unless KCACHE_TRUSTED_KEYS is set"
     if settings.ignored:
         yield f"{SETTINGS_FILE} has names that a directory cannot set: {', '.join(settings.ignored)}"
 
@@ -134,7 +145,11 @@ def _in_force(settings: "Settings") -> dict[str, dict[str, Any]]:
     from kernel_cache.store.settings import PARSERS
 
     root = settings.require_directory()
-    values = {"dir": root} | {name: getattr(settings, name) for name in PARSERS}
+    values: dict[str, Any] = {"dir": root} | {name: getattr(settings, name) for name in PARSERS}
+    # Without credentials, and only the public half of the signing key.
+    values["remote"] = settings.remote and str(settings.remote)
+    values["signing_key"] = settings.signing_key and settings.signing_key.public_key
+    values["trusted_keys"] = tuple(settings.trusted_keys.keys if settings.trusted_keys else ())
     limits = limits_of(settings, Directory(root, private=settings.is_per_user))
     values["max_size"], values["max_entries"] = (limit if isfinite(limit) else None for limit in limits)
     sources = {name: "--dir" if source == "argument" else source for name, source in settings.sources.items()}
@@ -149,13 +164,13 @@ def _print_settings(settings: dict[str, dict[str, Any]]) -> None:
             return "on" if value else "off"
         if value in (None, ()):
             return "none"
-        if name == "layers":
+        if isinstance(value, tuple):
             return os.pathsep.join(value)
         return (
             format_size(value)
             if name == "max_size"
             else format_duration(value)
-            if name == "lock_timeout"
+            if name.endswith("_timeout")
             else str(value)
         )
 

@@ -1,18 +1,19 @@
 """`kcache add` and `kcache rm`."""
 
-import os
+from functools import partial
 
 import click
 
-from kernel_cache.errors import KernelCacheError, NotAKernelError
+from kernel_cache.errors import KernelCacheError
 
-from .output import complain, count, dry_run_option, json_option, print_json, say, with_progress
+from .output import complain, dry_run_option, json_option, print_json, say, with_progress
+from .share import replace_option, report
 from .targets import complete_name, entries_at, matching_names, no_such_entry, note_linked_folders, open_cache
 
 
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
-@click.option("--replace", is_flag=True, help="Replace an entry of the same name that holds another kernel.")
+@replace_option
 @json_option
 @click.pass_obj
 def add(directory: str | None, paths: tuple[str, ...], replace: bool, as_json: bool) -> None:
@@ -24,41 +25,17 @@ def add(directory: str | None, paths: tuple[str, ...], replace: bool, as_json: b
     Example:
       kcache --dir /var/cache/kernels add rank_0/kernel_meta
     """
-    from kernel_cache import KernelPack
-    from kernel_cache.store.placement import NameTakenError
-    from kernel_cache.store.scan import list_tree
+    from kernel_cache.store.transfer import intake, take_tree
 
-    # The user asked for these very writes, so one that fails is an error and not a warning.
-    cache = open_cache(directory, strict=True)
-    cache._require_writable()
-    sources: list[tuple[str, str, bool]] = []
-    problems = []
-    for root, names in [entries_at(path) for path in paths]:
-        if names is None:
-            listing = list_tree(root)
-            note_linked_folders(root, listing.strays)
-            problems += [{"name": each.name, "reason": str(each.reason)} for each in listing.unlisted]
-        sources += [(root, name, names is not None) for name in names or listing.names]
-    totals = {"added": 0, "present": 0, "skipped": 0}
-    for root, name, was_named in with_progress(sources, len(sources), "adding"):
-        try:
-            pack = KernelPack.load(os.path.join(root, name + ".json"))
-            totals["added" if cache._add(name, pack, replace) else "present"] += 1
-        except KernelCacheError as error:
-            if isinstance(error, NotAKernelError) and not was_named:
-                totals["skipped"] += 1
-            else:
-                hint = "; --replace replaces it" if isinstance(error, NameTakenError) and error.replaceable else ""
-                problems.append({"name": name, "reason": f"{error}{hint}"})
-    if as_json:
-        print_json({**totals, "failed": len(problems), "problems": problems})
-    else:
-        for problem in problems:
-            complain(problem["reason"])
-        skipped = f", {count(totals['skipped'], 'other JSON file')} skipped" if totals["skipped"] else ""
-        say(f"{totals['added']:,} added, {totals['present']:,} already there, {len(problems):,} failed{skipped}")
-    if problems:
-        raise SystemExit(1)
+    sources = [entries_at(path) for path in paths]
+    with intake(open_cache(directory), replace) as taker:
+        for tree, names in sources:
+            if names is None:
+                listing = take_tree(taker, tree, None, partial(with_progress, label="adding"), is_brought_in=False)
+                note_linked_folders(tree.prefix, listing.strays)
+            for name in names or ():
+                taker.take(name, partial(tree.pack, name))
+    report(taker.result, "added", as_json)
 
 
 @click.command()

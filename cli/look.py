@@ -10,6 +10,7 @@ from .targets import cache_path, complete_name, entries_at, find_pack, note_link
 
 if TYPE_CHECKING:
     from kernel_cache import KernelPack
+    from kernel_cache.store.tree import Tree
 
 _MOST_ENTRIES_SHOWN = 12
 
@@ -19,7 +20,7 @@ _MOST_ENTRIES_SHOWN = 12
 @json_option
 @click.pass_obj
 def ls(directory: str | None, path: str | None, as_json: bool) -> None:
-    """List the kernels under PATH, or in the cache.
+    """List the kernels in a directory, a bundle or the cache.
 
     No binary is read: `kcache verify` checks those.
 
@@ -27,18 +28,19 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
     Example:
       kcache ls rank_0/kernel_meta
     """
-    from kernel_cache.store.scan import list_tree
+    from kernel_cache.store.tree import Tree
     from kernel_cache.store.units import format_size
 
-    root, names = entries_at(path) if path else (cache_path(directory), None)
+    tree, names = entries_at(path) if path else (Tree(cache_path(directory)), None)
+    root = os.path.normpath(tree.prefix)
     problems = []
     if names is None:
-        listing = list_tree(root)
+        listing = tree.listing()
         names = listing.names
         note_linked_folders(root, listing.strays)
         if path or os.path.lexists(root):
             problems = [str(verdict.reason) for verdict in listing.unlisted]
-    rows = [row for name in names if (row := _summary(root, name))]
+    rows = [row for name in names if (row := _summary(tree, name))]
     problems += [row["problem"] for row in rows if row["problem"]]
     if as_json:
         print_json(rows)
@@ -58,21 +60,21 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
         raise SystemExit(1)
 
 
-def _summary(root: str, name: str) -> dict[str, Any] | None:
+def _summary(tree: "Tree", name: str) -> dict[str, Any] | None:
     from kernel_cache.errors import KernelCacheError, NotAKernelError, describe
     from kernel_cache.pack.careful import read_summary
 
-    path = os.path.join(root, name + ".json")
+    path = f"{tree.prefix}{name}.json"
     row: dict[str, Any] = dict.fromkeys(("name", "dialect", "processor", "entries", "size", "sha256", "problem"))
     row["name"] = name
     try:
-        info, size, sha256 = read_summary(path)
+        info, size, sha256 = read_summary(path, tree)
     except NotAKernelError:
         return None
     except KernelCacheError as error:
         return row | {"problem": str(error)}
     except OSError as error:
-        return row | {"problem": describe(error, path)} if os.path.lexists(path) else None
+        return row | {"problem": describe(error, path)} if tree.exists(path) else None
     entries = [entry.name for entry in info.entries]
     return row | {
         "dialect": info.dialect,
@@ -93,6 +95,7 @@ def show(directory: str | None, target: str, as_json: bool) -> None:
     \b
     Examples:
       kcache show add
+      kcache show kernels.zip/add
       kcache show kernel_meta/vector_add.json --json
     """
     report = _describe(find_pack(directory, target))
@@ -106,10 +109,10 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
     from dataclasses import asdict
 
     from kernel_cache.pack.elf import read_header
-    from kernel_cache.pack.request import read_info, tensors_of
+    from kernel_cache.pack.request import info_of, parse_info, tensors_of
     from kernel_cache.pack.symbols import functions_of
 
-    info = pack.json_info
+    info, member = pack.json_info, pack._member()
     header = read_header(pack.binary)
     symbols = functions_of(pack.binary, pack.suffix)
     return {
@@ -135,8 +138,10 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
         "entries": [entry._asdict() for entry in info.entries],
         "symbols": None if symbols is None else sorted(symbols),
         "args": info.args,
-        "tensors": [asdict(tensor) for tensor in tensors_of(read_info(pack.path), pack.metadata)],
+        "tensors": [asdict(tensor) for tensor in tensors_of(parse_info(info_of(pack)), pack.metadata)],
         "files": {label: len(data) for label, data in pack.files.items()},
+        "origin": member.get("origin"),
+        "signed_by": sorted(signers) if isinstance(signers := member.get("signed_by"), dict) else [],
         "metadata": pack.metadata,
     }
 
@@ -155,6 +160,8 @@ def _print_description(report: dict[str, Any]) -> None:
         "processor": report["processor"],
         "binary": f"{report['suffix']}{machine}, {format_size(report['size'])}",
         "sha256": report["sha256"],
+        "origin": report["origin"],
+        "signed by": " ".join(report["signed_by"]),
         "magic": report["magic"],
         "blocks": report["magic"] and supplied(report["block_dim"]),
         "grid": " x ".join(map(str, report["grid"] or ())),

@@ -56,6 +56,7 @@ def run(
     \b
     Examples:
       kcache run add n=1000000
+      kcache run kernels.zip/add
       kcache run build/add.json a.npy b.npy --out results
     """
     import numpy as np
@@ -67,7 +68,7 @@ def run(
     for value in (target, *values):
         if re.match(r"-(?![0-9.]|inf)", value):
             raise click.NoSuchOption(value)
-    pack = find_pack(directory, target)
+    pack = find_pack(directory, target, will_run=True)
     mod = KernelManager(device or _DEVICES.get(pack.json_info.processor, "cpu"), open_cache(directory)).load(
         pack, entry
     )

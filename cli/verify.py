@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -12,8 +12,13 @@ from .targets import cache_path, entries_at, note_linked_folders
 
 if TYPE_CHECKING:
     from kernel_cache.store.scan import Verdict
+    from kernel_cache.store.signing import Trust
+    from kernel_cache.store.tree import Tree
+
+    _Judge = Callable[[str], Verdict | None]
 
 _FEWEST_WORTH_PROCESSES = 16
+_inherited: "list[_Judge]" = []
 
 
 @click.command()
@@ -24,13 +29,15 @@ _FEWEST_WORTH_PROCESSES = 16
 def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
     """Check every kernel under each PATH, or in the cache.
 
-    It changes nothing, and exits with 1 if a kernel is damaged.
+    A PATH may be a bundle or a wheel. It changes nothing, and exits with 1 if a kernel is damaged, or
+    lacks a signature that $KCACHE_TRUSTED_KEYS asks for.
 
     \b
     Example:
       kcache verify rank_0/kernel_meta rank_1/kernel_meta
     """
     from kernel_cache.store.scan import Status
+    from kernel_cache.store.settings import trust_of
     from kernel_cache.store.units import format_size
 
     if not paths:
@@ -39,12 +46,13 @@ def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_j
     totals: Counter[str] = Counter()
     size = 0
     problems = []
-    for root, names in [entries_at(path) for path in dict.fromkeys(map(os.path.normpath, paths))]:
-        for verdict in _verdicts(root, names, jobs or len(os.sched_getaffinity(0))):
+    trust = trust_of(None)
+    for tree, names in [entries_at(path) for path in dict.fromkeys(map(os.path.normpath, paths))]:
+        for verdict in _verdicts(tree, names, trust, jobs or len(os.sched_getaffinity(0))):
             totals[verdict.status] += 1
             size += verdict.size
-            if verdict.status in (Status.DAMAGED, Status.NEWER):
-                name = os.path.join(root, verdict.name) if len(paths) > 1 else verdict.name
+            if verdict.status in (Status.DAMAGED, Status.NEWER, Status.UNTRUSTED):
+                name = tree.prefix + verdict.name if len(paths) > 1 else verdict.name
                 problems.append({"name": name, "reason": str(verdict.reason)})
     if as_json:
         print_json({**{status.value: totals[status] for status in Status}, "bytes": size, "problems": problems})
@@ -53,6 +61,7 @@ def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_j
             say(problem["reason"])
         remarks = {
             Status.NEWER: f"{totals[Status.NEWER]:,} for a later kcache",
+            Status.UNTRUSTED: f"{totals[Status.UNTRUSTED]:,} untrusted",
             Status.SKIPPED: f"{count(totals[Status.SKIPPED], 'other JSON file')} skipped",
             Status.LITTER: count(totals[Status.LITTER], "file") + " of no kernel",
         }
@@ -64,40 +73,49 @@ def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_j
         raise SystemExit(1)
 
 
-def _verdicts(root: str, names: list[str] | None, jobs: int) -> list["Verdict"]:
-    from kernel_cache.store.scan import Listing, list_tree
+def _verdicts(tree: "Tree", names: list[str] | None, trust: "Trust | None", jobs: int) -> list["Verdict"]:
+    from kernel_cache.store.scan import Listing, judge
 
-    listing = list_tree(root) if names is None else Listing(names)
-    note_linked_folders(root, listing.strays)
-    judged = with_progress(_judge_all(root, listing.names, jobs), len(listing.names), "verifying")
+    listing = tree.listing() if names is None else Listing(names)
+    note_linked_folders(tree.prefix, listing.strays)
+    judged = with_progress(
+        _judge_all(lambda name: judge(tree, name, trust), listing.names, jobs), len(listing.names), "verifying"
+    )
     verdicts = [verdict for verdict in judged if verdict]
     return verdicts + listing.leftovers(verdicts)
 
 
-def _judge_all(root: str, names: list[str], jobs: int) -> Iterator["Verdict | None"]:
+def _judge_all(judge: "_Judge", names: list[str], jobs: int) -> Iterator["Verdict | None"]:
     """Processes, not threads: most binaries are so small that parsing outweighs hashing."""
-    from functools import partial
-
-    from kernel_cache.store.scan import judge
-
     if jobs > 1 and len(names) >= _FEWEST_WORTH_PROCESSES:
         import multiprocessing
-        import signal
         from concurrent.futures import ProcessPoolExecutor
 
         try:
             workers = ProcessPoolExecutor(
                 min(jobs, len(names) // 4),
                 multiprocessing.get_context("fork"),
-                initializer=signal.signal,
-                initargs=(signal.SIGINT, signal.SIG_IGN),
+                initializer=_start_worker,
+                initargs=(judge,),
             )
         except (OSError, NotImplementedError):
             pass  # some sandboxes have no semaphores
         else:
             try:
-                yield from workers.map(partial(judge, root), names, chunksize=min(64, 1 + len(names) // (16 * jobs)))
+                yield from workers.map(_judge_in_worker, names, chunksize=min(64, 1 + len(names) // (16 * jobs)))
             finally:
                 workers.shutdown(cancel_futures=True)
             return
-    yield from map(partial(judge, root), names)
+    yield from map(judge, names)
+
+
+def _start_worker(judge: "_Judge") -> None:
+    """A forked worker inherits the function, with its open archive, so nothing of that is pickled."""
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _inherited.append(judge)
+
+
+def _judge_in_worker(name: str) -> "Verdict | None":
+    return _inherited[0](name)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
         KernelCacheError,
         LoadError,
         MissError,
+        RemoteError,
+        UntrustedError,
     )
     from kernel_cache.manager import KernelManager
     from kernel_cache.pack.enums import Dialect, KernelType, Processor
@@ -59,7 +61,9 @@ __all__ = [
     "LoadError",
     "MissError",
     "Processor",
+    "RemoteError",
     "Stub",
+    "UntrustedError",
     "get_device",
     "read_manifest",
 ]
@@ -74,6 +78,8 @@ _EXPORTS = {
         "KernelCacheError",
         "LoadError",
         "MissError",
+        "RemoteError",
+        "UntrustedError",
     ),
     "manager": ("KernelManager",),
     "pack.enums": ("Dialect", "KernelType", "Processor"),

@@ -63,6 +63,14 @@ class NewerFormatError(KernelCacheError):
     """An entry needs a later version of kcache."""
 
 
+class UntrustedError(KernelCacheError):
+    """A kernel came from elsewhere, and no trusted key signed it."""
+
+
+class RemoteError(KernelCacheError):
+    """A remote is down, slow, full or refusing. The message holds no credentials."""
+
+
 class MissError(KernelCacheError):
     """A kernel is not in the cache, and compiling is turned off."""
 

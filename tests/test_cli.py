@@ -107,7 +107,7 @@ def test_control_characters_never_reach_the_terminal(kcache, tmp_path):
         (["verify", "meta"], 1),
         (["show", f"meta/{name}.json"], 0),
         (["add", "meta"], 1),
-        (["run", name], 1),
+        (["run", name, "--device", "cpu"], 1),
         (["rm", name], 0),
     ]:
         output = kcache(*arguments, status=status).output
@@ -119,8 +119,8 @@ def test_add_and_rm(kcache, tmp_path, root):
     write_pair(tmp_path / "meta", "chip/add").with_suffix(".info").write_text("{}")
     write_pair(tmp_path / "meta", "mul")
     write_pair(tmp_path / "other", "mul", b"other")
-    assert kcache("add", "meta").stdout == "2 added, 0 already there, 0 failed\n"
-    assert kcache("add", "meta/mul.json").stdout == "0 added, 1 already there, 0 failed\n"
+    assert kcache("add", "meta").stdout == "2 added (840 B), 0 already there, 0 failed\n"
+    assert kcache("add", "meta/mul.json").stdout == "0 added (0 B), 1 already there, 0 failed\n"
     assert "--replace replaces it" in kcache("add", "other", status=1).stderr
     assert json.loads(kcache("add", "other", "--replace", "--json").stdout)["added"] == 1
     (root / "chip/add.c").write_text("mine")

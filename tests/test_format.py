@@ -60,7 +60,7 @@ def test_every_foreign_key_and_value_is_kept(cache, tmp_path):
     metadata = tbe(bounds=[-math.inf, math.inf], seed=2**70 + 1, key=2**64 - 1, compileInfo={"a": [None, 0.1]})
     cache.insert("add", KernelPack.load(write_pair(tmp_path / "source", metadata=metadata)))
     for read in (json.loads(Path(cache.path, "add.json").read_text()), dict(cache.search("add").metadata)):
-        assert read.pop("kcache")["origin"] == "imported"
+        assert read.pop("kcache")["origin"] == "added"
         assert read == metadata
 
 

@@ -226,7 +226,7 @@ def test_sigkill_at_any_step_leaves_old_new_or_a_miss(tmp_path, change, then):
 def test_first_store_of_a_process_sweeps_old_leftovers_only(root, monkeypatch):
     def victim():
         with at_each_file_call(root, lambda _, name: name == "link" and kill_self()):
-            KernelCache(root).insert(KEY, tagged_pack("lost"))
+            KernelCache(root).get_or_build(KEY, lambda: tagged_pack("lost"))
 
     Child(victim).result()
     assert any(name.endswith(".lock") for name in files_in(root))

@@ -94,6 +94,8 @@ def _plan(builder: Builder, outcome: Outcome, make_job: Callable[[], Job], optio
         outcome.base = KernelKey(job.name, job.fields())
         if not options.force:
             outcome.build = builder.find(job, outcome.base, counted=not options.check)
+        if outcome.build is None and options.check:  # a build asks the remote later, and in parallel
+            outcome.build = builder.find(job, outcome.base, counted=False, is_remote=True)
     except KernelCacheError as error:
         outcome.error = str(error)
 

@@ -6,6 +6,7 @@ What a compiler reads is known only afterwards, so there are two keys:
 """
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -57,23 +58,38 @@ class Builder:
     def __exit__(self, *_exception: object) -> None:
         self.host.hashes.save()
 
-    def find(self, job: Job, base: KernelKey, *, counted: bool = True) -> Build | None:
-        for digest, groups in self.recorded.results(base):
-            is_current = all(job.dependencies.holds(*item) for item in groups.items())
-            if is_current and (pack := self.recorded.entry(base, digest, counted=counted)):
+    def find(self, job: Job, base: KernelKey, *, counted: bool = True, is_remote: bool = False) -> Build | None:
+        """Through the local records, or the remote's. Unless it is `counted`, a hit leaves no trace."""
+        recorded = self.recorded
+        for result in recorded.remote_results(base) if is_remote else recorded.results(base):
+            digest, groups = result
+            if not all(job.dependencies.holds(*item, afresh=recorded.is_wary) for item in groups.items()):
+                continue
+            tier, pack, miss = recorded.entry(base, digest, is_remote=is_remote)
+            if pack is None:
+                recorded.note_miss(base, miss if counted else None)
+            elif not recorded.is_wary or _entry_key(base, pack._member().get("compiler"), groups).digest == digest:
+                pack = recorded.take(base, result, (tier, pack, miss), is_remote=is_remote) if counted else pack
                 return Build(pack, False, groups)
         return None
 
     def compile_once(self, job: Job, base: KernelKey, *, force: bool = False) -> Build:
-        """Compile, unless whoever held the lock has done so. With `force`, replace what is cached."""
+        """Compile, unless another process or host has done so. With `force`, replace what is cached."""
+        fetched: list[Build] = []
 
-        def has_arrived() -> bool:
+        def is_here() -> bool:
             return not force and self.find(job, base, counted=False) is not None
 
-        with self.recorded.turn(base, has_arrived):
+        def is_shared() -> bool:
+            if not force and not fetched and (found := self.find(job, base, is_remote=True)):
+                fetched.append(found)
+            return bool(fetched)
+
+        with self.recorded.turn(base, is_here):
             if not force and (build := self.find(job, base)):
                 return build
-            build = self._compile(job, base, force, may_retry=True)
+            with nullcontext() if is_shared() else self.recorded.fleet_turn(base, is_shared):
+                build = fetched[0] if fetched else self._compile(job, base, force, may_retry=True)
         self.recorded.settle(build.pack)
         return build
 
@@ -95,7 +111,7 @@ class Builder:
                 return self._compile(job, KernelKey(job.name, job.fields()), force, may_retry=False)
             self.recorded.count_uncacheable(seconds)
             return Build(pack, True, uncached=str(reason))
-        key = KernelKey(job.name, {**base.fields, "version": version, **key_fields(groups.values())})
+        key, pack = _entry_key(base, version, groups), pack._sealed(pack.name, None, compiler=version)
         return Build(self.recorded.store(base, groups, key, pack, seconds, force), True, groups)
 
 
@@ -124,6 +140,10 @@ def link_object(pack: KernelPack, cache: KernelCache) -> Build:
 
     key = KernelKey("linked", {"recipe": RECIPE, "object": pack.sha256, "target": host_target()})
     return Build(cache.get_or_build(key, link), compiled)
+
+
+def _entry_key(base: KernelKey, version: object, groups: dict[str, Group]) -> KernelKey:
+    return KernelKey(base.label, {**base.fields, "version": version, **key_fields(groups.values())})
 
 
 def _with_warnings(pack: KernelPack, warnings: str) -> KernelPack:

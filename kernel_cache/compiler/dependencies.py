@@ -53,7 +53,10 @@ class Dependencies:
         """The file that a compiler, in its scratch directory, knows by this path."""
         return os.path.join(self._root, spelt.removeprefix(_PROJECT))
 
-    def holds(self, group_id: str, group: Group) -> bool:
+    def holds(self, group_id: str, group: Group, *, afresh: bool = False) -> bool:
+        """With `afresh`, the id is not believed: a forger could give two groups one."""
+        if afresh:
+            return next(self.changes(group), None) is None
         question = ("holds", group_id, self._root, self._prefix)
         return self._host.once(question, lambda: next(self.changes(group), None) is None)
 

@@ -38,7 +38,9 @@ def _write_entry(directory: Directory, name: str, pack: KernelPack) -> None:
     if pack.files:
         pack = pack._with_files({k: v for k, v in pack.files.items() if k not in (WARNINGS_LABEL, REQUEST_LABEL)})
     # Without its build time and its place in the cache, the same binary gives the same files.
-    portable = pack._sealed(name, None, origin="built", build_ms=None, key=None)
+    portable = pack._sealed(
+        name, None, origin="built", build_ms=None, key=None, signed_by=None, info_sha256=None, compiler=None
+    )
     base = directory.base(name)
     for is_in_the_way in (False, True, True):  # another build may be writing the same folder
         with suppress(FileNotFoundError):

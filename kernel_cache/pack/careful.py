@@ -12,7 +12,7 @@ from typing import Any
 from kernel_cache.errors import DamagedError, NotAKernelError, brief
 from kernel_cache.pack.diagnose import describe_mismatch
 from kernel_cache.pack.enums import Dialect
-from kernel_cache.pack.files import MAX_BINARY_BYTES, MAX_JSON_BYTES, read_file, read_start
+from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, Files
 from kernel_cache.pack.json_info import KernelJsonInfo, Needs
 from kernel_cache.pack.jsonio import CUT_SHORT, parse_json
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_file_name
@@ -35,7 +35,7 @@ _KERNEL_KEYS = frozenset(
 _ATTEMPTS = 4
 
 
-def read_carefully(path: str) -> KernelPack:
+def read_carefully(path: str, files: Files = DISK) -> KernelPack:
     """Read and verify the entry whose JSON is at `path`. Only an absent JSON is a FileNotFoundError.
 
     A reader holds no lock, so it can meet this:
@@ -47,46 +47,45 @@ def read_carefully(path: str) -> KernelPack:
     before = None
     for _ in range(_ATTEMPTS):
         try:
-            return _read(path)
+            return _read(path, files)
         except DamagedError:
-            status = os.stat(path)
-            after = (status.st_ino, status.st_ctime_ns, status.st_size)
+            after = files.stamp(path)
             if after == before:
                 raise
             before = after
-    return _read(path)
+    return _read(path, files)
 
 
-def read_document(path: str) -> tuple[bytes, dict[str, Any]]:
+def read_document(path: str, files: Files = DISK) -> tuple[bytes, dict[str, Any]]:
     """A kernel's JSON as bytes and as a value, judged by content to be one; its binary is not read."""
     try:
-        raw = read_file(path, MAX_JSON_BYTES)
+        raw = files.read(path, MAX_JSON_BYTES)
         document = parse_json(raw, path)
     except DamagedError as error:
-        if _was_a_kernels(path, is_cut_short=CUT_SHORT in str(error)):
+        if _was_a_kernels(path, files, is_cut_short=CUT_SHORT in str(error)):
             raise
-        os.stat(path)  # if a writer has just removed the entry, it is absent
+        files.stamp(path)  # if a writer has just removed the entry, it is absent
         raise NotAKernelError(str(error)) from None
     if isinstance(document, dict):
         signs = len(_KERNEL_KEYS.intersection(document)) + isinstance(document.get(MEMBER), dict)
         # Plenty of other JSON has a sha256, so that alone is no sign.
-        if signs > 1 or (signs == 1 and ("sha256" in document or _has_binary(path))):
+        if signs > 1 or (signs == 1 and ("sha256" in document or _has_binary(path, files))):
             return raw, document
     raise NotAKernelError(f"{path}: is JSON, but not a kernel's: it does not name a kernel and its binary")
 
 
-def read_summary(path: str) -> tuple[KernelJsonInfo, int, str]:
+def read_summary(path: str, files: Files = DISK) -> tuple[KernelJsonInfo, int, str]:
     """An entry's metadata, with the size and stated sha256 of its binary, which is not read."""
-    raw, document = read_document(path)
+    raw, document = read_document(path, files)
     check_seal(raw, document, path)
     info = KernelJsonInfo.parse(document, path)
-    for base in _bases(path):
+    for base in _bases(path, files):
         folder, stem = os.path.split(base)
         for name in binary_names(stem, info):
             with suppress(FileNotFoundError):
-                size = os.stat(os.path.join(folder, name)).st_size
+                size = files.size(os.path.join(folder, name))
                 return info, size, expected_sha256(info, os.path.splitext(name)[1])
-    raise DamagedError(_no_binary(path, info))
+    raise DamagedError(_no_binary(path, info, files))
 
 
 def binary_names(stem: str, info: KernelJsonInfo) -> list[str]:
@@ -136,29 +135,31 @@ def verified_files(
     return MappingProxyType(files)
 
 
-def _read(path: str) -> KernelPack:
-    raw, document = read_document(path)
+def _read(path: str, files: Files) -> KernelPack:
+    raw, document = read_document(path, files)
     check_seal(raw, document, path)
     info = KernelJsonInfo.parse(document, path)
-    for base in _bases(path):
-        if found := _find_binary(path, base, info, document):
+    for base in _bases(path, files):
+        if found := _find_binary(path, base, info, document, files):
             break
     else:
-        raise DamagedError(_no_binary(path, info))
+        raise DamagedError(_no_binary(path, info, files))
     binary, suffix = found
-    files = verified_files(document, path, f"{base}{FILES_SUFFIX}/", _read_binary)
+    further = verified_files(document, path, f"{base}{FILES_SUFFIX}/", lambda each: files.read(each, MAX_BINARY_BYTES))
     if info.dialect in (Dialect.AKG_CPU, Dialect.AKG_CUDA) and MEMBER not in document:
-        request = read_info(base + ".json")
+        request = read_info(base + ".json", files)
         needs = Needs(cpu_features=akg_cpu_features(request) if info.dialect is Dialect.AKG_CPU else ())
         args = akg_args(request, info.kernel_name, info.workspaces)
         info = replace(info, bin_file_suffix=suffix, args=args, needs=needs)
-    return KernelPack(_stem(path), path, raw, document, binary, expected_sha256(info, suffix), suffix, files, info)
+    pack = KernelPack(_stem(path), path, raw, document, binary, expected_sha256(info, suffix), suffix, further, info)
+    pack._beside = files
+    return pack
 
 
-def _bases(path: str) -> Iterator[str]:
+def _bases(path: str, files: Files) -> Iterator[str]:
     """Where an entry's other files are: beside its JSON, else beside the file that this links to."""
     yield os.path.splitext(path)[0]
-    if os.path.islink(path):
+    if files.is_link(path):
         yield os.path.splitext(os.path.realpath(path))[0]
 
 
@@ -166,7 +167,9 @@ def _stem(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
-def _find_binary(path: str, base: str, info: KernelJsonInfo, document: Mapping[str, Any]) -> tuple[bytes, str] | None:
+def _find_binary(
+    path: str, base: str, info: KernelJsonInfo, document: Mapping[str, Any], files: Files
+) -> tuple[bytes, str] | None:
     """The binary and its suffix, or None if there is no such file at all."""
     folder, stem = os.path.split(base)
     member = document.get(MEMBER, {})
@@ -178,13 +181,13 @@ def _find_binary(path: str, base: str, info: KernelJsonInfo, document: Mapping[s
         if member and suffix != info.bin_file_suffix:
             continue
         try:
-            data = _read_binary(file)
+            data = files.read(file, MAX_BINARY_BYTES)
         except FileNotFoundError:
             continue
         expected = expected_sha256(info, suffix)
         if sha256(data).hexdigest() == expected:
             if suffix != ".o" and info.obj_sha256 and not member:
-                _check_akg_object(os.path.join(folder, file_stem + ".o"), info.obj_sha256, path)
+                _check_akg_object(os.path.join(folder, file_stem + ".o"), info.obj_sha256, path, files)
             return data, suffix
         mismatch = mismatch or _mismatch(file, data, expected, path, member)
         # Beside a renamed foreign JSON, the file with its stem may be another kernel's. Otherwise it is
@@ -196,16 +199,12 @@ def _find_binary(path: str, base: str, info: KernelJsonInfo, document: Mapping[s
     return None
 
 
-def _check_akg_object(file: str, expected: str, path: str) -> None:
+def _check_akg_object(file: str, expected: str, path: str, files: Files) -> None:
     """Some MindSpore versions load the `.o` even where the `.so` is there, so a bad one is damage too."""
     with suppress(FileNotFoundError):
-        data = _read_binary(file)
+        data = files.read(file, MAX_BINARY_BYTES)
         if sha256(data).hexdigest() != expected:
             raise DamagedError(_mismatch(file, data, expected, path, {}))
-
-
-def _read_binary(path: str) -> bytes:
-    return read_file(path, MAX_BINARY_BYTES)
 
 
 def _mismatch(file: str, data: bytes, expected: str, json_path: str, record: Mapping[str, Any]) -> str:
@@ -213,26 +212,26 @@ def _mismatch(file: str, data: bytes, expected: str, json_path: str, record: Map
     return describe_mismatch(file, data, expected, os.path.basename(json_path), size if isinstance(size, int) else None)
 
 
-def _no_binary(path: str, info: KernelJsonInfo) -> str:
+def _no_binary(path: str, info: KernelJsonInfo, files: Files) -> str:
     names = binary_names(_stem(path), info)
     message = f"{path}: its binary is missing: there is no {' or '.join(names)} beside it"
     if info.bin_file_name and not is_file_name(info.bin_file_name):
         return f"{message}, and binFileName {brief(info.bin_file_name)} is not a plain file name"
     for name in names:
-        if os.path.islink(os.path.join(os.path.dirname(path), name)):
+        if files.is_link(os.path.join(os.path.dirname(path), name)):
             return f"{path}: its binary is missing: {name} is a broken symbolic link"
     return message
 
 
-def _has_binary(path: str) -> bool:
+def _has_binary(path: str, files: Files) -> bool:
     base = os.path.splitext(path)[0]
-    return any(base + suffix != path and os.path.lexists(base + suffix) for suffix in BINARY_SUFFIXES)
+    return any(base + suffix != path and files.exists(base + suffix) for suffix in BINARY_SUFFIXES)
 
 
-def _was_a_kernels(path: str, is_cut_short: bool) -> bool:
+def _was_a_kernels(path: str, files: Files, is_cut_short: bool) -> bool:
     """For JSON that cannot be parsed: it has a kernel's keys, or a binary and nothing to say otherwise."""
-    start = read_start(path, 4096).replace(b"\0", b"")  # the zeros of UTF-16 and UTF-32
+    start = files.start(path, 4096).replace(b"\0", b"")  # the zeros of UTF-16 and UTF-32
     keys = {key.decode() for key in re.findall(rb'"([\w.]+)"\s*:', start)}
-    if keys & {"kernelName", "binFileName", "blockIdx.x"} or has_our_info(os.path.splitext(path)[0]):
+    if keys & {"kernelName", "binFileName", "blockIdx.x"} or has_our_info(os.path.splitext(path)[0], files):
         return True
-    return (is_cut_short or not keys or bool(keys & _KERNEL_KEYS)) and _has_binary(path)
+    return (is_cut_short or not keys or bool(keys & _KERNEL_KEYS)) and _has_binary(path, files)

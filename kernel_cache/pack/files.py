@@ -1,5 +1,6 @@
 """Reading a file that may turn out to be a FIFO, a device, or far too large."""
 
+import errno
 import os
 import stat
 from typing import Any
@@ -31,7 +32,7 @@ def read_file(path: str, limit: int) -> bytes:
             raise DamagedError(f"{path}: is {kind}, not a regular file")
         size = status.st_size
         if size > limit:
-            raise DamagedError(f"{path}: is {size:,} bytes, past the limit of {limit >> 20:,} MiB")
+            raise too_large(path, size, limit)
         data = os.read(descriptor, size)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more
@@ -55,6 +56,66 @@ def read_start(path: str, size: int) -> bytes:
         return b""
     finally:
         os.close(descriptor)
+
+
+class Files:
+    """Where an entry's files are: on disk, or in a subclass inside an archive or on a server."""
+
+    def read(self, path: str, limit: int) -> bytes:
+        return read_file(path, limit)
+
+    start = staticmethod(read_start)
+
+    def size(self, path: str) -> int:
+        return os.stat(path).st_size
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(path)
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
+
+    def stamp(self, path: str) -> object:
+        """Something that differs once the file has been replaced. An absent one is a FileNotFoundError."""
+        status = os.stat(path)
+        return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+DISK = Files()
+
+
+class OtherFiles(Files):
+    """Files that are not on disk. A subclass needs only `read`."""
+
+    def start(self, path: str, size: int) -> bytes:
+        try:
+            return self.read(path, max(size, MAX_JSON_BYTES))[:size]
+        except DamagedError:
+            return b""
+
+    def size(self, path: str) -> int:
+        return len(self.read(path, MAX_BINARY_BYTES))
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.size(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def stamp(self, path: str) -> object:
+        return self.size(path)
+
+
+def absent(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+def too_large(path: str, size: int, limit: int) -> DamagedError:
+    return DamagedError(f"{path}: is {size:,} bytes, past the limit of {limit >> 20:,} MiB")
 
 
 def read_toml(path: str) -> dict[str, Any]:

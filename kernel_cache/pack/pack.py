@@ -10,7 +10,7 @@ from typing import Any
 from kernel_cache.errors import ArgumentError, DamagedError, KernelCacheError, brief, explain_os_error
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.enums import Processor
-from kernel_cache.pack.files import MAX_BINARY_BYTES
+from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES
 from kernel_cache.pack.jsonio import freeze, parse_json
 from kernel_cache.pack.names import check_stem, is_file_name, is_suffix
 from kernel_cache.pack.seal import MEMBER, covered, seal
@@ -29,9 +29,11 @@ class KernelPack:
     """
 
     __slots__ = (
+        "_beside",
         "_binary",
         "_document",
         "_files",
+        "_is_brought_in",
         "_json_info",
         "_metadata",
         "_name",
@@ -63,6 +65,8 @@ class KernelPack:
         self._suffix = suffix
         self._files = files
         self._json_info = json_info
+        self._beside = DISK  # where `path` leads
+        self._is_brought_in = False  # it was read from a bundle, a layer or a remote
         self._used_at = 0.0  # the modification time of its JSON, which eviction goes by
         self._metadata: Mapping[str, Any] | None = None
 
@@ -217,6 +221,10 @@ class KernelPack:
     def _member(self) -> Mapping[str, Any]:
         member: Mapping[str, Any] = self._document.get(MEMBER, {})
         return member
+
+    def _is_imported(self) -> bool:
+        """Whether it came from elsewhere, now or before it was stored."""
+        return self._is_brought_in or self._member().get("origin", "built") not in ("built", "added")
 
     def _size(self) -> int:
         """The bytes of its JSON, binary and further files."""

@@ -5,11 +5,13 @@ Everything else, from foreign JSON to damage, falls through to `careful`, which 
 
 import os
 from hashlib import sha256
+from types import MappingProxyType
 
 from orjson import loads
 
-from kernel_cache.pack.files import MAX_BINARY_BYTES, READ_FLAGS, read_start
-from kernel_cache.pack.names import is_suffix
+from kernel_cache.errors import DamagedError
+from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, READ_FLAGS, Files
+from kernel_cache.pack.names import FILES_SUFFIX, is_file_name, is_suffix
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.seal import FORMAT, MEMBER, is_untouched
 
@@ -25,31 +27,56 @@ def read_pack(path: str) -> KernelPack:
         raw, modified = b"", 0.0
     finally:
         os.close(descriptor)
-    if is_untouched(raw) and len(raw) < _SMALL_JSON_BYTES and path[-5:] == ".json":
-        try:
-            document = loads(raw)
-            member = document[MEMBER]
-            suffix = member["suffix"]
-            size = member["size"]
-            if (
-                member["format"] == FORMAT
-                and not member["requires"]
-                and "files" not in member
-                and size <= MAX_BINARY_BYTES
-                and is_suffix(suffix)
-            ):
-                base = path[:-5]
-                # One byte more than expected, so that a file that has grown fails its hash.
-                binary = read_start(base + suffix, size + 1)
-                digest = sha256(binary).hexdigest()
-                if digest == document["sha256"] and len(binary) == size:
-                    pack = KernelPack(base.rpartition("/")[2], path, raw, document, binary, digest, suffix)
-                    pack._used_at = modified
-                    return pack
-        except (OSError, LookupError, TypeError, ValueError):
-            pass
+    pack = read_untouched(path, raw, DISK) if len(raw) < _SMALL_JSON_BYTES and path[-5:] == ".json" else None
+    if pack is None:
+        from kernel_cache.pack.careful import read_carefully
+
+        pack = read_carefully(path)
+    pack._used_at = modified
+    return pack
+
+
+def read_pack_from(path: str, files: Files) -> KernelPack:
+    """Like `read_pack`, for files that are not on disk."""
     from kernel_cache.pack.careful import read_carefully
 
-    pack = read_carefully(path)
-    pack._used_at = modified
+    try:
+        pack = read_untouched(path, files.read(path, MAX_JSON_BYTES), files)
+    except DamagedError:
+        pack = None
+    pack = pack or read_carefully(path, files)
+    pack._is_brought_in = True
+    return pack
+
+
+def read_untouched(path: str, raw: bytes, files: Files, binary: bytes | None = None) -> KernelPack | None:
+    """The pack whose JSON is `raw`, if all of it is as kcache wrote it. The caller may have its binary already."""
+    if not is_untouched(raw):
+        return None
+    try:
+        document = loads(raw)
+        member = document[MEMBER]
+        suffix = member["suffix"]
+        size = member["size"]
+        if member["format"] != FORMAT or member["requires"] or size > MAX_BINARY_BYTES or not is_suffix(suffix):
+            return None
+        base = path[:-5]
+        if binary is None:
+            binary = files.start(base + suffix, size + 1)  # one byte more, so that a file that has grown fails
+        digest = sha256(binary).hexdigest()
+        if digest != document["sha256"] or len(binary) != size:
+            return None
+        pack = KernelPack(base.rpartition("/")[2], path, raw, document, binary, digest, suffix)
+        pack._beside = files
+        if "files" in member:
+            further: dict[str, bytes] = {}
+            pack._files = MappingProxyType(further)
+            for label, record in member["files"].items():
+                if record["size"] > MAX_BINARY_BYTES or not is_file_name(label):
+                    return None
+                further[label] = data = files.start(f"{base}{FILES_SUFFIX}/{label}", record["size"] + 1)
+                if sha256(data).hexdigest() != record["sha256"]:
+                    return None
+    except (OSError, LookupError, TypeError, ValueError, AttributeError, DamagedError):
+        return None
     return pack

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, DamagedError
-from kernel_cache.pack.files import MAX_JSON_BYTES, read_file, read_start
+from kernel_cache.pack.files import DISK, MAX_JSON_BYTES, Files
 from kernel_cache.pack.jsonio import parse_json
+from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature
 
 # The label under which a compiled pair's `.info` is cached, since the entry's own holds its key's fields.
@@ -29,25 +31,35 @@ def info_path(json_path: str) -> str:
     return json_path.removesuffix(".json") + ".info"
 
 
-def read_info_bytes(json_path: str | None) -> bytes | None:
+def read_info_bytes(json_path: str | None, files: Files = DISK) -> bytes | None:
     """The `.info` beside a JSON, or None. It is never needed to load, so an unreadable one is no error."""
     if json_path is not None:
         with suppress(OSError, DamagedError):
-            return read_file(info_path(json_path), MAX_JSON_BYTES)
+            return files.read(info_path(json_path), MAX_JSON_BYTES)
     return None
 
 
-def read_info(json_path: str | None) -> Mapping[str, Any]:
-    """The `.info` beside a JSON, parsed; empty if there is none to read."""
+def info_of(pack: KernelPack) -> bytes | None:
+    """The `.info` beside a pack's JSON. One that has travelled has a sha256, and must still match it."""
+    info, expected = read_info_bytes(pack.path, pack._beside), pack._member().get("info_sha256")
+    return info if expected is None or sha256(info or b"").hexdigest() == expected else None
+
+
+def parse_info(text: bytes | None) -> Mapping[str, Any]:
+    """Empty if there is none to read."""
     with suppress(DamagedError):
-        return _mapping(parse_json(read_info_bytes(json_path) or b"{}", ""))
+        return _mapping(parse_json(text or b"{}", ""))
     return {}
 
 
-def has_our_info(base: str) -> bool:
+def read_info(json_path: str | None, files: Files = DISK) -> Mapping[str, Any]:
+    return parse_info(read_info_bytes(json_path, files))
+
+
+def has_our_info(base: str, files: Files = DISK) -> bool:
     """Whether the `.info` at `base` is the one that kcache writes for the key of that name."""
     with suppress(OSError):
-        start = re.match(rb'\{"label":".*?","key":"([0-9a-f]{32})', read_start(base + ".info", 2048))
+        start = re.match(rb'\{"label":".*?","key":"([0-9a-f]{32})', files.start(base + ".info", 2048))
         return start is not None and base.endswith("_" + start[1].decode())
     return False
 

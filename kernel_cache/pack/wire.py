@@ -63,6 +63,7 @@ def deserialize(data: bytes) -> KernelPack:
     names = (info.bin_file_name, info.kernel_name.rpartition("_kernel")[0], info.kernel_name)
     name = next((each for each in names if each and is_file_name(each)), "unnamed")
     pack = KernelPack(name, None, raw, document, binary, digest, suffix, files, info)
-    if pack._member().get("origin") == "built":
-        return pack._sealed(name, None, origin="imported")
+    if pack._member() and not pack._is_imported():
+        pack = pack._sealed(name, None, origin="imported")
+    pack._is_brought_in = True
     return pack

@@ -2,18 +2,17 @@
 
 import json
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kernel_cache.errors import ArgumentError, KernelCacheError, MissError, explain_os_error, printable
+from kernel_cache.errors import ArgumentError, KernelCacheError, UntrustedError, explain_os_error, printable
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.names import check_name, check_new_name
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.counters import TIER_LAYER, Counters
+from kernel_cache.store.counters import TIER_LAYER, TIER_REMOTE, Counters
 from kernel_cache.store.key import KernelKey, recorded
 from kernel_cache.store.lookup import ABSENT, Lookup, Miss
 from kernel_cache.store.report import Reporter, logger, wants_debug
@@ -21,9 +20,15 @@ from kernel_cache.store.settings import NO_HOME, Settings
 from kernel_cache.store.units import parse_bound, parse_count, parse_duration, parse_size
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
+    from kernel_cache.store.arrivals import Arrivals
     from kernel_cache.store.directory import Directory
     from kernel_cache.store.explain import Explanation
+    from kernel_cache.store.fleet import Fleet
     from kernel_cache.store.prune import Pruned
+    from kernel_cache.store.remotes.connection import Connection
+    from kernel_cache.store.transfer import Progress, Transfer
     from kernel_cache.store.writer import Writer
 
 
@@ -42,6 +47,11 @@ class KernelCache:
         max_size: int | str | None = None,
         max_entries: int | None = None,
         layers: Iterable[str | os.PathLike[str]] | None = None,
+        remote: str | None = None,
+        remote_readonly: bool | None = None,
+        remote_timeout: float | str | None = None,
+        signing_key: str | os.PathLike[str] | None = None,
+        trusted_keys: Iterable[str | os.PathLike[str]] | str | None = None,
         lock_timeout: float | str | None = None,
         readonly: bool | None = None,
         no_compile: bool | None = None,
@@ -54,6 +64,11 @@ class KernelCache:
                 "max_size": max_size,
                 "max_entries": max_entries,
                 "layers": layers,
+                "remote": remote,
+                "remote_readonly": remote_readonly,
+                "remote_timeout": remote_timeout,
+                "signing_key": signing_key,
+                "trusted_keys": trusted_keys,
                 "lock_timeout": lock_timeout,
                 "readonly": readonly,
                 "no_compile": no_compile,
@@ -63,6 +78,7 @@ class KernelCache:
         )
         self._writable = settings.directory is not None and not (settings.readonly or settings.disable)
         self._no_compile = settings.no_compile
+        self._has_remote = settings.remote is not None and not settings.disable
         self._counters = Counters(settings.directory, self._writable)
         self._reporter = Reporter(settings.directory or "the cache", settings.strict, self._counters)
         self._lookup = Lookup(settings)
@@ -85,6 +101,11 @@ class KernelCache:
         if isinstance(key, KernelKey):
             name = key._name
             tier, pack, miss = self._lookup.find(name, key._digest)
+            if pack is None and self._has_remote:
+                tier, miss = TIER_REMOTE, miss or Miss()
+                if (pack := self._fleet.fetch(name, key._digest, miss)) is not None:
+                    pack = self._arrivals.keep(name, pack)
+                    self._arrivals.settle(name)
         else:
             name = check_name(key)
             tier, pack, miss = self._lookup.find(name, None)
@@ -101,24 +122,15 @@ class KernelCache:
 
     def get_or_build(self, key: KernelKey | str, build: Callable[[], KernelPack]) -> KernelPack:
         """The cached pack, else the one that `build` returns. Of all who ask at once, one builds."""
-        name, digest = _identify(key)
+        name, digest = identify(key)
         tier, pack, miss = self._lookup.find(name, digest)
         if pack is not None:
             self._record(name, tier, pack, miss)
             return pack
         check_new_name(name)
-        if self._no_compile or not self._writable:
-            self._record(name, tier, None, miss)
-            return self._build(key, build)
         self._report_faults(miss)
-        with self._writer.turn_to_build(name, lambda: self._lookup.find(name, digest)[1] is not None):
-            tier, pack, miss = self._lookup.find(name, digest)
-            self._record(name, tier, pack, miss, report=False)
-            if pack is not None:
-                return pack
-            pack = self._build(key, build)
-        self._writer.settle(name)
-        return pack
+        with self._arrivals.turn(key) as pack:
+            return self._arrivals.build(key, build) if pack is None else pack
 
     def insert(self, key: KernelKey | str, pack: KernelPack | None = None, *, replace: bool = False) -> KernelPack:
         """Store `pack` and return the pack that won, which is the one already there unless `replace` is set.
@@ -126,36 +138,35 @@ class KernelCache:
         A different kernel under a plain name is an error without `replace`. With no `pack`, take in the
         pair that a compiler wrote into the directory under the key's name.
         """
-        from kernel_cache.store.placement import NameTakenError, Request
+        from kernel_cache.store.placement import NameTakenError
 
-        name = check_new_name(_identify(key)[0])
+        name = check_new_name(identify(key)[0])
         if pack is None:
             pack = KernelPack.load(self._directory.base(name) + ".json")
             if isinstance(key, KernelKey) and pack._member().get("key", key.digest) != key.digest:
                 raise KernelCacheError(f"{pack.path}: was built for another key")
-        request = Request(name, key if isinstance(key, KernelKey) else None, _checked(pack, name), replace)
-        if not self._writable:
-            return request.sealed(None)
+        request = self._arrivals.request(name, key, checked_pack(pack, name), replace)
         self._lookup.forget(name)
         try:
-            stored = self._writer.insert(request).pack
+            stored = self._writer.insert(request).pack if self._writable else request.sealed(None)
         except NameTakenError as error:
             raise ArgumentError(f"{error}{'; pass replace=True to replace it' * error.replaceable}") from None
         self._lookup.accept(stored)
+        self._arrivals.share(key, stored, replace)
         return stored
 
     def invalidate(self, key: KernelKey | str, pack: KernelPack) -> bool:
         """Drop an entry that a loader rejected, unless it has been replaced. Returns whether it was deleted."""
-        name, _ = _identify(key)
+        name, _ = identify(key)
         self._lookup.forget(name)
-        if self._writable and self._writer.invalidate(name, _checked(pack, name)):
-            return True
-        self._lookup.reject(pack)
-        return False
+        is_deleted = self._writable and self._writer.invalidate(name, checked_pack(pack, name))
+        if self._has_remote or not is_deleted:
+            self._lookup.reject(pack)
+        return is_deleted
 
     def remove(self, key: KernelKey | str) -> bool:
         """Delete an entry from the directory, whoever wrote it. Returns whether there was one."""
-        name, _ = _identify(key)
+        name, _ = identify(key)
         self._require_writable()
         self._lookup.forget(name)
         with self._as_error():
@@ -163,7 +174,7 @@ class KernelCache:
 
     def save_info(self, key: KernelKey | str, info: Mapping[str, Any] | str | bytes | None = None) -> None:
         """Write the compile request as `NAME.info`, before or after the build; by default the key's fields."""
-        name = check_new_name(_identify(key)[0])
+        name = check_new_name(identify(key)[0])
         if info is None:
             if not isinstance(key, KernelKey):
                 raise ArgumentError(f"{name}: a plain name has no fields, so pass the info to save")
@@ -180,7 +191,7 @@ class KernelCache:
         """Verify these entries, or all, and keep up to `max_size` of them in memory. Returns how many."""
         if isinstance(keys, (str, KernelKey)):
             keys = [keys]
-        names = None if keys is None else [_identify(key)[0] for key in keys]
+        names = None if keys is None else [identify(key)[0] for key in keys]
         return self._lookup.preload(names, parse_size(max_size))
 
     def explain(self, key: KernelKey) -> "Explanation":
@@ -231,6 +242,65 @@ class KernelCache:
         """Delete every entry that kcache wrote, and with `force` foreign kernels too."""
         return self.prune(max_entries=0, force=force, dry_run=dry_run)
 
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        names: Iterable[str] | None = None,
+        *,
+        device: str | None = None,
+        used_since: "float | str | datetime | None" = None,
+        compress: bool = False,
+        progress: "Progress | None" = None,
+    ) -> "Transfer":
+        """Write entries of the directory as a bundle. A name may be a label, a folder or a glob."""
+        from kernel_cache.store.transfer import Outflow, export_bundle
+
+        with self._as_error():
+            return export_bundle(Outflow(self, names, device, used_since), os.fsdecode(path), compress, progress)
+
+    def import_bundle(
+        self,
+        path: str | os.PathLike[str],
+        names: Iterable[str] | None = None,
+        *,
+        replace: bool = False,
+        progress: "Progress | None" = None,
+    ) -> "Transfer":
+        """Verify and copy the entries of a bundle, of any other ZIP file, or of a directory."""
+        from kernel_cache.store.transfer import intake, take_tree
+        from kernel_cache.store.tree import open_tree
+
+        with intake(self, replace) as taker, closing(open_tree(os.fsdecode(path))) as tree:
+            take_tree(taker, tree, names, progress, is_brought_in=True)
+        return taker.result
+
+    def push(
+        self,
+        names: Iterable[str] | None = None,
+        *,
+        device: str | None = None,
+        used_since: "float | str | datetime | None" = None,
+        replace: bool = False,
+        progress: "Progress | None" = None,
+    ) -> "Transfer":
+        """Copy entries of the directory to the remote. They are chosen as for `export`."""
+        from kernel_cache.store.sync import push
+        from kernel_cache.store.transfer import Outflow
+
+        return push(self._connection(writes=True), Outflow(self, names, device, used_since), replace, progress)
+
+    def pull(
+        self, names: Iterable[str] | None = None, *, replace: bool = False, progress: "Progress | None" = None
+    ) -> "Transfer":
+        """Verify and copy entries of the remote to the directory."""
+        from kernel_cache.store.sync import pull
+        from kernel_cache.store.transfer import intake
+
+        connection = self._connection(writes=False)
+        with intake(self, replace) as taker:
+            pull(connection, taker, names, progress)
+        return taker.result
+
     def flush(self) -> None:
         """Write the counters and the marks of use now. Storing, closing and exiting do it too."""
         if self._writable and TIER_LAYER in self._counters.pending():
@@ -240,7 +310,9 @@ class KernelCache:
 
     def close(self) -> None:
         self.flush()
-        self._lookup.forget()
+        self._lookup.close()
+        if "_fleet" in vars(self):
+            self._fleet.connection.close()
 
     def __enter__(self) -> "KernelCache":
         return self
@@ -265,11 +337,26 @@ class KernelCache:
 
         return Writer(self._directory, self._settings, self._counters, self._reporter)
 
-    def _add(self, name: str, pack: KernelPack, replace: bool) -> bool:
-        """Insert under a plain name, and say whether that wrote anything."""
-        from kernel_cache.store.placement import Request
+    @cached_property
+    def _arrivals(self) -> "Arrivals":
+        from kernel_cache.store.arrivals import Arrivals
 
-        return self._writer.insert(Request(check_new_name(name), None, pack, replace)).written
+        return Arrivals(self)
+
+    @cached_property
+    def _fleet(self) -> "Fleet":
+        from kernel_cache.store.fleet import Fleet
+
+        return Fleet(self._settings, self._lookup, self._counters, self._reporter)
+
+    def _connection(self, *, writes: bool) -> "Connection":
+        url = self._settings.remote
+        if url is None:
+            raise ArgumentError("there is no remote; set KCACHE_REMOTE to a URL such as redis://host or s3://bucket")
+        if writes and (self._settings.remote_readonly or not url.is_writable):
+            cause = "remote_readonly is set" if url.is_writable else "it is a static host"
+            raise ArgumentError(f"{url}: is not written to, as {cause}")
+        return self._fleet.connection
 
     @contextmanager
     def _as_error(self) -> Iterator[None]:
@@ -283,37 +370,6 @@ class KernelCache:
         if not self._writable:
             setting = "readonly" if self._settings.readonly else "disable"
             raise KernelCacheError(f"{self._directory.root}: is not changed while {setting} is set")
-
-    def _require_compiling(self, name: str) -> None:
-        if self._no_compile:
-            source = self._settings.sources.get("no_compile", "")
-            setting = source if source.startswith("KCACHE") else "no_compile"
-            raise MissError(f"{name}: is not in the cache at {self.path}, and {setting} forbids compiling it")
-
-    def _build(self, key: KernelKey | str, build: Callable[[], KernelPack]) -> KernelPack:
-        name, _ = _identify(key)
-        self._require_compiling(name)
-        started = time.monotonic()
-        return self._store_built(key, _checked(build(), name), time.monotonic() - started)
-
-    def _store_built(self, key: KernelKey | str, pack: KernelPack, seconds: float, replace: bool = False) -> KernelPack:
-        from kernel_cache.store.placement import Request
-
-        name, _ = _identify(key)
-        request = Request(name, key if isinstance(key, KernelKey) else None, pack, replace, self._count_build(seconds))
-        if not self._writable:
-            return request.sealed(None)
-        self._lookup.forget(name)
-        stored = self._writer.store(request).pack
-        if self._lookup.is_rejected(stored) and stored != pack:
-            return request.sealed(None)  # the rejected entry could not be deleted, and it must not win
-        self._lookup.accept(stored)
-        return stored
-
-    def _count_build(self, seconds: float) -> int:
-        self._counters.add("builds")
-        self._counters.add("build_ms", milliseconds := round(seconds * 1000))
-        return milliseconds
 
     def _record(self, name: str, tier: str, pack: KernelPack | None, miss: Miss | None, report: bool = True) -> None:
         outcome = tier if pack is not None else f"misses.{miss.reason if miss else ABSENT}"
@@ -332,14 +388,17 @@ class KernelCache:
 
     def _report_faults(self, miss: Miss | None) -> None:
         for fault in miss.faults if miss else ():
-            self._reporter.trouble(fault, "treating it as a miss")
+            # Without one signature, a bundle usually lacks them all.
+            self._reporter.trouble(
+                fault, "treating it as a miss", isinstance(fault, UntrustedError) and "UntrustedError"
+            )
 
 
-def _identify(key: KernelKey | str) -> tuple[str, str | None]:
+def identify(key: KernelKey | str) -> tuple[str, str | None]:
     return (key._name, key._digest) if isinstance(key, KernelKey) else (check_name(key), None)
 
 
-def _checked(pack: object, name: str) -> KernelPack:
+def checked_pack(pack: object, name: str) -> KernelPack:
     if not isinstance(pack, KernelPack):
         raise ArgumentError(f"{name}: expected a KernelPack, not {type(pack).__name__}; see KernelPack.create")
     return pack

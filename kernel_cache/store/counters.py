@@ -13,7 +13,7 @@ from time import time
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.tally import Tally
 
-TIER_DIRECTORY, TIER_LAYER, TIER_MEMORY = "hits.directory", "hits.layer", "hits.memory"
+TIER_DIRECTORY, TIER_LAYER, TIER_MEMORY, TIER_REMOTE = "hits.directory", "hits.layer", "hits.memory", "hits.remote"
 _FRESH_SECONDS = 600.0
 
 _live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
@@ -63,6 +63,10 @@ class Counters:
         if not self._flushes_at_exit:
             self._flushes_at_exit = True
             _flush_when_worker_ends(os.getpid())
+
+    def own(self, name: str) -> int:
+        """What this object has counted, flushed or not."""
+        return self._counts.get(name, 0)
 
     def has_hit_directory(self) -> bool:
         return TIER_DIRECTORY in self._counts

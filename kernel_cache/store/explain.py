@@ -60,17 +60,17 @@ def nearest(name: str, candidates: Mapping[str, list[str]], otherwise: str) -> E
 
 def requests_with_label(lookup: Lookup, label: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """The name and recorded fields of each entry with this label, the last used first."""
-    pattern = re.compile(rf"{re.escape(label)}_[0-9a-f]{{32}}\.json")
+    pattern = re.compile(rf"{re.escape(label)}_[0-9a-f]{{32}}")
     found = []
-    for root in lookup.roots:
-        with suppress(OSError), os.scandir(root) as files:
-            for file in files:
-                if pattern.fullmatch(file.name):
-                    with suppress(OSError):
-                        found.append((file.stat().st_mtime_ns, file.path))
-    for _, path in sorted(found, reverse=True)[:_MOST_COMPARED]:
-        if isinstance(fields := read_info(path).get("fields"), dict):
-            yield os.path.basename(path).removesuffix(".json"), fields
+    for tree in lookup.trees:
+        for name in filter(pattern.fullmatch, tree.listing().names):
+            path, used = f"{tree.prefix}{name}.json", 0
+            with suppress(OSError):  # a bundle has no marks of use
+                used = os.stat(path).st_mtime_ns
+            found.append((used, name, path, tree))
+    for _, name, path, tree in sorted(found, key=lambda each: each[:2], reverse=True)[:_MOST_COMPARED]:
+        if isinstance(fields := read_info(path, tree).get("fields"), dict):
+            yield name, fields
 
 
 def differences(then: Any, now: Any, path: str = "") -> list[str]:

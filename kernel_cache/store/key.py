@@ -1,6 +1,7 @@
 """KernelKey: the hash of everything that goes into a build."""
 
 import json
+import re
 from collections.abc import Mapping
 from hashlib import sha256
 from math import isfinite
@@ -71,6 +72,11 @@ class KernelKey:
         """The text of the entry's `.info`."""
         request = {"label": self._label, "key": self._digest, "fields": recorded(self._fields)}
         return json.dumps(request, separators=(",", ":")).encode() + b"\n"
+
+
+def label_of(name: str) -> str:
+    """An entry's name without its key's digits, if it has them."""
+    return re.sub(r"_[0-9a-f]{32}$", "", name)
 
 
 def _blame(fields: Mapping[str, Any]) -> str:

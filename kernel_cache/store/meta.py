@@ -1,33 +1,36 @@
-"""KernelMeta: a read-only view of a directory tree of kernels."""
+"""KernelMeta: a read-only view of the kernels in a directory tree, a bundle or a wheel."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from errno import ENAMETOOLONG, ENOENT, ENOTDIR
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError, explain_os_error
 from kernel_cache.pack.careful import read_document
 from kernel_cache.pack.names import check_name
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.reader import read_pack
-from kernel_cache.store.scan import Verdict, list_folder, list_tree, scan
+from kernel_cache.store.scan import Verdict, scan
+from kernel_cache.store.settings import trust_of
+from kernel_cache.store.tree import open_tree
 
 _ABSENT = (ENOENT, ENOTDIR, ENAMETOOLONG)
-_MAX_REMEMBERED_FOLDERS = 16384
 
 
 class KernelMeta:
-    """The kernels under a directory, by their relative path without `.json`.
+    """The kernels under a directory or in a ZIP file, by their relative path without `.json`.
 
-    Opening reads nothing, and no pack is kept: each lookup reads and verifies the files as they are then.
+    Opening reads no kernel, and no pack is kept: each lookup reads and verifies its files.
+    `trusted_keys` is as for a KernelCache.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._root = os.path.join(os.path.abspath(path), "")
-        self._subfolders: dict[str, tuple[tuple[int, int], list[str]]] = {}
+    def __init__(
+        self, path: str | os.PathLike[str], *, trusted_keys: Iterable[str | os.PathLike[str]] | str | None = None
+    ) -> None:
+        self._tree = open_tree(os.path.abspath(path))
+        self._trust = trust_of(trusted_keys)
 
     @property
     def path(self) -> str:
-        return os.path.normpath(self._root)
+        return os.path.normpath(self._tree.prefix)
 
     def get(self, name: str) -> KernelPack | None:
         """The verified pack, or None. A bare name also finds an entry in a subfolder, if only one has it."""
@@ -42,7 +45,10 @@ class KernelMeta:
             return name
         if "/" in name:
             return None
-        found = sorted(folder + name for folder in self._folders() if self._is_entry(folder + name))
+        try:
+            found = sorted(folder + name for folder in self._tree.folders() if self._is_entry(folder + name))
+        except OSError as error:
+            raise KernelCacheError(explain_os_error(error, self.path)) from error
         if len(found) > 1:
             raise KernelCacheError(
                 f"{name!r} is in {len(found)} folders of {self.path}; name one of: {', '.join(found)}"
@@ -51,10 +57,10 @@ class KernelMeta:
 
     def scan(self) -> list[Verdict]:
         """Verify everything: one verdict per entry, and per file that belongs to none. It never raises."""
-        return scan(self._root)
+        return scan(self._tree, self._trust)
 
     def close(self) -> None:
-        self._subfolders.clear()
+        self._tree.close()
 
     def __getitem__(self, name: str) -> KernelPack:
         pack = self.get(name)
@@ -67,10 +73,7 @@ class KernelMeta:
 
     def __iter__(self) -> Iterator[str]:
         """The names of all entries, damaged ones included, in order."""
-        listing = list_tree(self._root)
-        if listing.unlisted and listing.unlisted[0].name == ".":
-            raise KernelCacheError(str(listing.unlisted[0].reason))
-        return (name for name in listing.names if self._is_entry(name))
+        return (name for name in self._tree.listing().whole().names if self._is_entry(name))
 
     def __enter__(self) -> "KernelMeta":
         return self
@@ -82,47 +85,29 @@ class KernelMeta:
         return f"KernelMeta({self.path!r})"
 
     def _read(self, name: str) -> KernelPack | None:
-        path = f"{self._root}{name}.json"
         try:
-            return read_pack(path)
+            pack = self._tree.pack(name)
         except NotAKernelError:
             return None
         except OSError as error:
+            path = f"{self._tree.prefix}{name}.json"
             if error.errno not in _ABSENT:
                 raise KernelCacheError(explain_os_error(error, path)) from error
-            if os.path.islink(path):
+            if self._tree.is_link(path):
                 raise DamagedError(f"{path}: is a broken symbolic link") from None
             return None
+        if self._trust is not None:
+            self._trust.check(name, pack)
+        return pack
 
     def _is_entry(self, name: str) -> bool:
-        path = f"{self._root}{name}.json"
+        path = f"{self._tree.prefix}{name}.json"
         try:
-            read_document(path)
+            read_document(path, self._tree)
         except NotAKernelError:
             return False
         except DamagedError:
             return True
         except OSError:
-            return os.path.lexists(path)
+            return self._tree.exists(path)
         return True
-
-    def _folders(self) -> Iterator[str]:
-        """Every subfolder, as a prefix. A folder is listed again only when it has changed."""
-        pending = [""]
-        while pending:
-            prefix = pending.pop()
-            try:
-                status = os.stat(self._root + prefix)
-                stamp = (status.st_mtime_ns, status.st_nlink)
-                known = self._subfolders.get(prefix)
-                if known is None or known[0] != stamp:
-                    known = (stamp, list_folder(self._root + prefix)[1])
-                    if len(self._subfolders) < _MAX_REMEMBERED_FOLDERS:
-                        self._subfolders[prefix] = known
-            except OSError as error:
-                if not prefix:
-                    raise KernelCacheError(explain_os_error(error, self.path)) from error
-                continue
-            children = [f"{prefix}{child}/" for child in known[1]]
-            yield from children
-            pending += children

@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,11 +11,12 @@ from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.reader import read_pack
-from kernel_cache.pack.request import read_info_bytes
+from kernel_cache.pack.request import info_of
+from kernel_cache.pack.seal import is_untouched
 from kernel_cache.store.directory import Directory, delete_files, stored_size
 from kernel_cache.store.entry_files import entry_files, size_on_disk
 from kernel_cache.store.key import KernelKey
-from kernel_cache.store.sweep import drafts, is_record_of_orphan
+from kernel_cache.store.sweep import discard_drafts, drafts, is_record_of_orphan
 
 _ATTEMPTS = 3
 # How long a binary with no JSON is taken for the first half of somebody's publishing.
@@ -42,26 +44,31 @@ class Request:
     pack: KernelPack
     replace: bool = False
     build_ms: int | None = None
+    # Whether an entry that has the name may be the answer.
+    is_trusted: Callable[[KernelPack], bool] = bool
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.key is not None or key_of(self.name, self.pack) is not None
 
     @property
     def owns_name(self) -> bool:
         """Whether any good entry of this name will do, and any broken one may go."""
-        return self.key is not None or self.build_ms is not None
+        return self.is_keyed or self.build_ms is not None
 
     def sealed(self, path: str | None, *, in_place: bool = False) -> KernelPack:
-        member = self.pack._member()
-        if in_place or (self.build_ms is not None and not member):
-            origin = "built"
+        pack, member, stem = self.pack, self.pack._member(), self.name.rpartition("/")[2]
+        fields: dict[str, object] = {} if self.build_ms is None else {"build_ms": self.build_ms}
+        if pack._is_imported():
+            fields["origin"] = "imported"
         else:
-            origin = member.get("origin", "imported") if self.pack.path is None else "imported"
-        return self.pack._sealed(
-            self.name.rpartition("/")[2],
-            path,
-            rename=not in_place,
-            origin=origin,
-            key=member.get("key") if self.key is None else self.key.digest,
-            build_ms=member.get("build_ms") if self.build_ms is None else self.build_ms,
-        )
+            fields["origin"] = "built" if in_place or self.build_ms is not None or pack.path is None else "added"
+        if self.key is not None and self.key.digest != member.get("key"):
+            fields |= {"key": self.key.digest, "signed_by": None, "info_sha256": None}
+        is_unchanged = pack._document.get("binFileName", stem) == stem and fields.items() <= member.items()
+        if is_unchanged and is_untouched(pack._raw):
+            return KernelPack(stem, path, pack._raw, pack._document, pack.binary, pack.sha256, pack.suffix, pack.files)
+        return pack._sealed(stem, path, rename=not in_place, **fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +82,36 @@ class Placed:
     added_entries: int = 0
 
 
+def key_of(name: str, pack: KernelPack) -> str | None:
+    """The digest of the key that the pack was built for, if `name` is that key's."""
+    digest = pack._member().get("key")
+    return digest if isinstance(digest, str) and name.endswith("_" + digest[:32]) else None
+
+
+def has_more_signers(pack: KernelPack, other: KernelPack) -> bool:
+    """Whether `pack` has all the signers that `other` has, and more."""
+    ours, theirs = (
+        set(each) if isinstance(each := of._member().get("signed_by"), dict) else set() for of in (pack, other)
+    )
+    return ours > theirs
+
+
+def place_new(directory: Directory, request: Request, max_size: float) -> Placed | None:
+    """Store a pack under a name that is free, which needs no lock. None if anything is in the way."""
+    base = directory.base(request.name)
+    if os.access(base + ".json", os.F_OK, follow_symlinks=False):
+        return None
+    pack, info = request.sealed(base + ".json"), _info_for(request, base)
+    saved_info = size_on_disk([base + ".info"]) if info is None else 0
+    if stored_size(pack, info) + saved_info > max_size:
+        return None
+    try:
+        change = directory.publish(request.name, pack, info, replace=False)
+    except FileNotFoundError:  # a sweep, or a writer with the lock, took us for dead
+        return None
+    return change and Placed(pack, True, False, change[0] + saved_info, change[1])
+
+
 def place(directory: Directory, request: Request, max_size: float = float("inf")) -> Placed:
     """Store a pack unless a good entry has the name. The caller holds the entry's lock, if it can."""
     base = directory.base(request.name)
@@ -83,7 +120,8 @@ def place(directory: Directory, request: Request, max_size: float = float("inf")
         if present is not None:
             if _was_written_in_place(present, request):
                 return _adopt(directory, request, base, max_size)
-            if request.key is not None and present._member().get("key") != request.key.digest:
+            digest = key_of(request.name, request.pack) if request.key is None else request.key.digest
+            if digest is not None and present._member().get("key") != digest:
                 broken = True
             elif _stands(present, request):
                 return Placed(present)
@@ -92,6 +130,7 @@ def place(directory: Directory, request: Request, max_size: float = float("inf")
             if _await_publisher(base, request.pack.suffix):
                 continue
             _check_orphan_may_go(directory, request, base + request.pack.suffix)
+            discard_drafts(directory, request.name)  # if its writer is only stopped, it must not finish
         pack = request.sealed(base + ".json")
         info = _info_for(request, base)
         # What `save_info` wrote becomes part of the entry now.
@@ -115,7 +154,7 @@ def _look(directory: Directory, request: Request) -> tuple[KernelPack | None, bo
     except DamagedError:
         return None, True
     except NotAKernelError:
-        if request.key is not None or (directory.is_ours() and os.path.lexists(base + request.pack.suffix)):
+        if request.is_keyed or (directory.is_ours() and os.path.lexists(base + request.pack.suffix)):
             return None, True
         raise NameTakenError(f"{base}.json: is not a kernel's JSON, so it is not overwritten", False) from None
     except OSError as error:
@@ -126,12 +165,10 @@ def _look(directory: Directory, request: Request) -> tuple[KernelPack | None, bo
 
 def _stands(present: KernelPack, request: Request) -> bool:
     """Whether a good entry stays and is the answer."""
-    if request.replace:
+    if request.replace or not request.is_trusted(present):
         return False
-    digest = present._member().get("key")
-    is_same_key = digest and digest == request.pack._member().get("key") and present.name.endswith(digest[:32])
-    if request.owns_name or is_same_key or present == request.pack:
-        return True
+    if request.owns_name or present == request.pack:
+        return not (present._is_imported() and present == request.pack and has_more_signers(request.pack, present))
     differing = "bytes" if present.sha256 != request.pack.sha256 else "metadata or files"
     raise NameTakenError(f"{present.path}: already holds a kernel with other {differing}")
 
@@ -188,7 +225,7 @@ def _check_orphan_may_go(directory: Directory, request: Request, path: str) -> N
 
 def _info_for(request: Request, base: str) -> bytes | None:
     """The pack's own compile request, else the key's fields, unless `save_info` has written one."""
-    info = read_info_bytes(request.pack.path)
-    if request.key is None or (info is not None and not request.pack._member().get("key")):
+    info = info_of(request.pack)
+    if request.key is None or (info is not None and request.pack._member().get("key") in (None, request.key.digest)):
         return info
     return None if os.path.lexists(base + ".info") else request.key._request()

@@ -1,15 +1,15 @@
 """`get_or_build` in steps, for a build whose key is known only once the compiler has said what it read."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from kernel_cache.errors import MissError
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.cache import KernelCache
+from kernel_cache.store.counters import TIER_REMOTE
 from kernel_cache.store.key import KernelKey
-from kernel_cache.store.lookup import ABSENT
-from kernel_cache.store.records import RECORD_SUFFIX, Group, Result, read_results, with_result
+from kernel_cache.store.lookup import ABSENT, Miss
+from kernel_cache.store.records import RECORD_SUFFIX, Group, Result, entry_name, is_well_formed, read_results
 
 
 class RecordedBuilds:
@@ -18,30 +18,56 @@ class RecordedBuilds:
         self._groups: dict[str, Group] = {}
         # Why a base key's entry could not be used, kept until its build counts the miss.
         self._miss_reasons: dict[str, str] = {}
+        # No signature covers a record, so with trusted keys each result must be checked against its entry.
+        self.is_wary = cache._settings.trusted_keys is not None
 
     def results(self, base: KernelKey) -> Iterator[Result]:
         """The recorded results, newest first, tier by tier."""
-        for root in self._cache._lookup.roots:
-            yield from read_results(root, base, self._groups)
+        for tree in self._cache._lookup.trees:
+            results = read_results(tree, base, {} if self.is_wary else self._groups)
+            yield from filter(is_well_formed, results) if self.is_wary else results
 
-    def entry(self, base: KernelKey, digest: str, *, counted: bool) -> KernelPack | None:
-        name = f"{base.label}_{digest[:32]}"
+    def remote_results(self, base: KernelKey) -> list[Result]:
+        return self._cache._fleet.results(base) if self._cache._has_remote else []
+
+    def entry(self, base: KernelKey, digest: str, *, is_remote: bool) -> tuple[str, KernelPack | None, Miss | None]:
+        name = entry_name(base.name, digest)
         tier, pack, miss = self._cache._lookup.find(name, digest)
-        if counted and pack is not None:
-            self._cache._record(name, tier, pack, miss)
-        elif counted and miss is not None:
+        if pack is None and is_remote:
+            tier, miss = TIER_REMOTE, miss or Miss()
+            pack = self._cache._fleet.fetch(name, digest, miss)
+        return tier, pack, miss
+
+    def note_miss(self, base: KernelKey, miss: Miss | None) -> None:
+        if miss is not None and miss.reason != ABSENT:
             self._miss_reasons[base.digest] = miss.reason
             self._cache._report_faults(miss)
+
+    def take(
+        self, base: KernelKey, result: Result, found: tuple[str, KernelPack, Miss | None], *, is_remote: bool
+    ) -> KernelPack:
+        """Count a hit, and keep what came from the remote."""
+        cache, name = self._cache, entry_name(base.name, result[0])
+        tier, pack, miss = found
+        cache._record(name, tier, pack, miss)
+        if tier is TIER_REMOTE:
+            pack = cache._arrivals.keep(name, pack)
+        if is_remote and cache._writable:
+            cache._writer.add_results(base.name + RECORD_SUFFIX, base.digest, [result])
         return pack
 
     def turn(self, base: KernelKey, has_arrived: Callable[[], bool]) -> AbstractContextManager[None]:
-        """Wait until nobody else is building under this base key."""
+        """Wait until nobody else in this directory is building or fetching under this base key."""
+        return self._cache._arrivals.local_turn(base.name, has_arrived)
+
+    def fleet_turn(self, base: KernelKey, has_arrived: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Wait until no other host is building under this base key."""
         try:
-            self._cache._require_compiling(base.label)
+            self._cache._arrivals.require_compiling(base.label)
         except MissError:
             self._count_miss(base)
             raise
-        return self._cache._writer.turn_to_build(base.name, has_arrived) if self._cache._writable else nullcontext()
+        return self._cache._fleet.turn_to_build(base.name, has_arrived) if self._cache._has_remote else nullcontext()
 
     def store(
         self,
@@ -53,17 +79,18 @@ class RecordedBuilds:
         replace: bool,
     ) -> KernelPack:
         """The entry first, so that a record never leads to one that is still to come."""
-        cache = self._cache
+        cache, result = self._cache, (key.digest, dict(groups))
         self._count_miss(base)
-        stored = cache._store_built(key, pack, seconds, replace=replace)
+        stored = cache._arrivals.store_built(key, pack, seconds, replace=replace)
         if stored.path is not None:
-            record = with_result(os.path.dirname(stored.path), base, key.digest, groups)
-            cache._writer.save_record(base.name + RECORD_SUFFIX, record)
+            cache._writer.add_results(base.name + RECORD_SUFFIX, base.digest, [result])
+        if cache._has_remote:
+            cache._fleet.upload_result(base, result)
         return stored
 
     def count_uncacheable(self, seconds: float) -> None:
         self._cache._counters.add("misses.uncacheable")
-        self._cache._count_build(seconds)
+        self._cache._arrivals.count_build(seconds)
 
     def settle(self, pack: KernelPack) -> None:
         """Call it after a store, once the turn is over."""

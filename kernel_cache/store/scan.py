@@ -4,17 +4,33 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from kernel_cache.errors import DamagedError, NewerFormatError, NotAKernelError, describe, printable
+from kernel_cache.errors import (
+    DamagedError,
+    KernelCacheError,
+    NewerFormatError,
+    NotAKernelError,
+    UntrustedError,
+    describe,
+    printable,
+)
 from kernel_cache.pack.careful import binary_names, read_carefully
+from kernel_cache.pack.files import OtherFiles
 from kernel_cache.pack.names import FILES_SUFFIX, is_skipped_folder
+from kernel_cache.store.portable import check_info
 from kernel_cache.store.records import is_record
+from kernel_cache.store.tree import Tree
+
+if TYPE_CHECKING:
+    from kernel_cache.store.signing import Trust
 
 
 class Status(StrEnum):
     OK = "ok"
     DAMAGED = "damaged"
     NEWER = "newer"  # needs a later kcache, so it could not be checked
+    UNTRUSTED = "untrusted"  # whole, but from elsewhere and signed by no trusted key
     SKIPPED = "skipped"  # JSON that is no kernel
     LITTER = "litter"  # any other file that belongs to no entry
 
@@ -45,6 +61,12 @@ class Listing:
     strays: list[str] = field(default_factory=list)
     unlisted: list[Verdict] = field(default_factory=list)
 
+    def whole(self) -> "Listing":
+        """Itself, unless the top of the tree could not be listed."""
+        if self.unlisted and self.unlisted[0].name == ".":
+            raise KernelCacheError(str(self.unlisted[0].reason))
+        return self
+
     def leftovers(self, verdicts: Iterable[Verdict]) -> list[Verdict]:
         """The verdicts on everything but the JSON files, given those on the JSON files."""
         borrowed = {path for verdict in verdicts for path in verdict.borrowed_files}
@@ -52,14 +74,18 @@ class Listing:
         return self.unlisted + litter
 
 
-def list_tree(root: str, is_left_out: Callable[[str], bool] | None = None) -> Listing:
+def list_tree(
+    root: str,
+    is_left_out: Callable[[str], bool] | None = None,
+    list_one: Callable[[str], tuple[list[str], list[str]]] | None = None,
+) -> Listing:
     """List a tree without reading any file. Links to folders are not followed."""
     listing = Listing()
     pending = [""]
     while pending:
         prefix = pending.pop()
         try:
-            files, folders = list_folder(os.path.join(root, prefix))
+            files, folders = (list_one or list_folder)(os.path.join(root, prefix))
         except OSError as error:
             reason = describe(error, root)
             listing.unlisted.append(Verdict(prefix or ".", Status.DAMAGED, reason))
@@ -89,11 +115,19 @@ def list_folder(path: str) -> tuple[list[str], list[str]]:
     return files, folders
 
 
-def judge(root: str, name: str) -> Verdict | None:
+def judge(tree: Tree, name: str, trust: "Trust | None" = None) -> Verdict | None:
     """Verify one JSON file and whatever it describes. None if it has gone since it was listed."""
-    path = os.path.join(root, name + ".json")
+    path = f"{tree.prefix}{name}.json"
     try:
-        pack = read_carefully(path)
+        if isinstance(tree, OtherFiles):
+            check_info(pack := tree.pack(name))
+        else:
+            pack = read_carefully(path)
+        names = binary_names(pack.name, pack.json_info)
+        if trust is not None:
+            trust.check(name, pack)
+    except UntrustedError as error:
+        return Verdict(name, Status.UNTRUSTED, str(error))
     except NotAKernelError as error:
         return Verdict(name, Status.SKIPPED, str(error))
     except NewerFormatError as error:
@@ -101,17 +135,17 @@ def judge(root: str, name: str) -> Verdict | None:
     except DamagedError as error:
         return Verdict(name, Status.DAMAGED, str(error))
     except FileNotFoundError:
-        if os.path.islink(path):
+        if tree.is_link(path):
             return Verdict(name, Status.DAMAGED, printable(f"{path}: is a broken symbolic link"))
         return None
     except OSError as error:
         return Verdict(name, Status.DAMAGED, describe(error, path))
     folder = os.path.dirname(name)
-    borrowed = tuple(os.path.join(folder, file) for file in binary_names(pack.name, pack.json_info)[1:])
+    borrowed = tuple(os.path.join(folder, file) for file in names[1:])
     return Verdict(name, Status.OK, None, len(pack.binary) + sum(map(len, pack.files.values())), borrowed)
 
 
-def scan(root: str) -> list[Verdict]:
-    listing = list_tree(root)
-    verdicts = [verdict for name in listing.names if (verdict := judge(root, name))]
+def scan(tree: Tree, trust: "Trust | None" = None) -> list[Verdict]:
+    listing = tree.listing()
+    verdicts = [verdict for name in listing.names if (verdict := judge(tree, name, trust))]
     return verdicts + listing.leftovers(verdicts)

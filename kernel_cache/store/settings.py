@@ -1,15 +1,21 @@
 """A cache's settings: from arguments, else the environment, else the directory's `kcache.toml`."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, brief
 from kernel_cache.pack.files import read_toml
 from kernel_cache.store.units import parse_count, parse_duration, parse_size, parse_switch
 
+if TYPE_CHECKING:
+    from kernel_cache.store.remotes.url import RemoteUrl
+    from kernel_cache.store.signing import Signer, Trust
+
 SETTINGS_FILE = "kcache.toml"
 DEFAULT_MAX_SIZE = 10 << 30
+_TRUST = "KCACHE_TRUSTED_KEYS"
 NO_HOME = "there is no home directory to keep a cache in: set KCACHE_DIR"
 
 
@@ -21,7 +27,7 @@ def _parse_layers(value: object) -> tuple[str, ...]:
         listed = list(paths)
         if all(isinstance(path, (str, os.PathLike)) and "\0" not in os.fspath(path) for path in listed):
             return tuple(os.path.expanduser(path) for path in listed if path)
-    raise ArgumentError(f"{brief(value)} is not a list of directories")
+    raise ArgumentError(f"{brief(value)} is not a list of directories and bundles")
 
 
 def _absolute(path: str) -> str:
@@ -31,10 +37,61 @@ def _absolute(path: str) -> str:
         return path
 
 
+def _parse_remote(value: object) -> "RemoteUrl | None":
+    from kernel_cache.store.remotes.url import RemoteUrl
+
+    return None if str(value).strip().lower() in ("", "none", "false") else RemoteUrl(str(value))
+
+
+def _parse_signing_key(value: object) -> "Signer | None":
+    if not value:
+        return None
+    from kernel_cache.store.signing import Signer
+
+    return Signer(str(value).strip())
+
+
+def _parse_trusted_keys(value: object) -> "Trust | None":
+    if not value:
+        return None
+    from kernel_cache.store.signing import Trust
+
+    if isinstance(value, str) and "-----" not in value:
+        words = re.split(rf"[{os.pathsep},\n]|\s(?=ed25519-)", value)
+    else:
+        words = list(map(str, value if isinstance(value, Iterable) and not isinstance(value, str) else [value]))
+    trust = Trust(word.strip() for word in words if word.strip())
+    if not trust.keys:
+        raise ArgumentError("names no key")
+    return trust
+
+
+def _parse_timeout(value: object) -> float:
+    if not 0 < (seconds := parse_duration(value)) <= 86400:
+        raise ArgumentError(f"{brief(value)} is not more than 0 and at most a day")
+    return seconds
+
+
+def trust_of(keys: object) -> "Trust | None":
+    """The trusted keys that are given, else those of the environment."""
+    blamed, value = ("trusted_keys", keys) if keys is not None else (_TRUST, os.environ.get(_TRUST, "").strip())
+    try:
+        return _parse_trusted_keys(value)
+    except ArgumentError as error:
+        raise ArgumentError(f"{blamed}: {error}") from None
+
+
+# Whoever can write a shared directory must not be able to choose these for its users.
+NOT_IN_FILE = ("remote", "signing_key", "trusted_keys")
 PARSERS: Mapping[str, Callable[[object], Any]] = {
     "max_size": parse_size,
     "max_entries": parse_count,
     "layers": _parse_layers,
+    "remote": _parse_remote,
+    "remote_readonly": parse_switch,
+    "remote_timeout": _parse_timeout,
+    "signing_key": _parse_signing_key,
+    "trusted_keys": _parse_trusted_keys,
     "lock_timeout": parse_duration,
     "readonly": parse_switch,
     "no_compile": parse_switch,
@@ -49,6 +106,11 @@ class Settings:
     max_size: int | None = None  # None: the default if kcache created the directory. 0: no limit.
     max_entries: int = 0
     layers: tuple[str, ...] = ()
+    remote: "RemoteUrl | None" = None
+    remote_readonly: bool = False
+    remote_timeout: float = 10.0
+    signing_key: "Signer | None" = None
+    trusted_keys: "Trust | None" = None
     lock_timeout: float = 600.0
     readonly: bool = False
     no_compile: bool = False
@@ -93,7 +155,7 @@ class Settings:
         path = os.path.join(self.directory, SETTINGS_FILE)
         try:
             for name, value in read_toml(path).items():
-                if name not in PARSERS:
+                if name not in PARSERS or name in NOT_IN_FILE:
                     self.ignored += (name,)
                 elif name not in self.sources:
                     try:

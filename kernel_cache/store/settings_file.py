@@ -10,7 +10,7 @@ from kernel_cache.pack.files import MAX_TOML_BYTES, read_file, read_toml
 from kernel_cache.pack.jsonio import decode_text
 from kernel_cache.store.directory import Directory
 from kernel_cache.store.locks import EntryLock, try_lock
-from kernel_cache.store.settings import PARSERS, SETTINGS_FILE
+from kernel_cache.store.settings import NOT_IN_FILE, PARSERS, SETTINGS_FILE
 
 _LOCK_WAIT_SECONDS = 5.0
 
@@ -44,6 +44,8 @@ def change_settings(directory: Directory, changes: Mapping[str, str | None]) -> 
 
 
 def _toml_value(name: str, text: str) -> object:
+    if name in NOT_IN_FILE:
+        raise ArgumentError(f"{name}: a directory cannot set it for its users; set KCACHE_{name.upper()}")
     try:
         value = PARSERS[name](text)
     except ArgumentError as error:
@@ -51,4 +53,4 @@ def _toml_value(name: str, text: str) -> object:
     if name == "layers":
         return [os.path.abspath(path) for path in value]
     # A size or a duration reads better as it was typed.
-    return text.strip() if name in ("max_size", "lock_timeout") else value
+    return text.strip() if name in ("max_size", "lock_timeout", "remote_timeout") else value

@@ -10,7 +10,7 @@ from kernel_cache.store.inventory import take_inventory
 from kernel_cache.store.limits import limits_of
 from kernel_cache.store.settings import Settings
 
-TIERS = ("memory", "directory", "layer")
+TIERS = ("memory", "directory", "layer", "remote")
 MISS_REASONS = (
     "absent",
     "damaged",
@@ -19,11 +19,13 @@ MISS_REASONS = (
     "newer_format",
     "rejected",
     "unreadable",
+    "untrusted",
     "uncacheable",
 )
 EVENTS = {
     "builds": "Kernels built after a miss.",
     "stores": "Entries written.",
+    "uploads": "Builds shared on the remote.",
     "not_stored": "Kernels that could not be stored.",
     "repairs": "Damaged entries replaced.",
     "invalidations": "Entries dropped because a loader rejected them.",

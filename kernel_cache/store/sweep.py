@@ -1,6 +1,7 @@
 """Clearing away what dead writers left: temporary files, half-published entries and lock files."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from kernel_cache.store.directory import Directory, delete_files
 from kernel_cache.store.entry_files import entry_files
 from kernel_cache.store.locks import EntryLock, try_lock
 
-# A live writer holds its entry's lock. Where locks do nothing, only the age of its files protects it.
+# A live writer that holds no lock is protected by the age of its files, and else starts again.
 GRACE_SECONDS = 60.0
 
 
@@ -21,9 +22,11 @@ def sweep(directory: Directory, grace: float = GRACE_SECONDS) -> None:
     for name, draft in list(drafts(directory)):
         with suppress(OSError), EntryLock.of(directory, name) as lock:
             if time.time() - os.lstat(draft).st_ctime >= grace and try_lock(lock):
-                if is_record_of_orphan(directory, name, draft):
-                    delete_files(directory.base(name), entry_files(directory.base(name), draft).paths)
-                os.unlink(draft)
+                # A writer of a new entry holds no lock. Once its draft is renamed, it cannot finish.
+                os.rename(draft, taken := re.sub(r"(?=\.json$)", "x", draft))
+                if is_record_of_orphan(directory, name, taken):
+                    delete_files(directory.base(name), entry_files(directory.base(name), taken).paths)
+                os.unlink(taken)
     for folder, _, _ in os.walk(directory.temporary_folder, topdown=False):
         with suppress(OSError):
             if folder != directory.temporary_folder and time.time() - os.lstat(folder).st_ctime >= grace:
@@ -32,6 +35,13 @@ def sweep(directory: Directory, grace: float = GRACE_SECONDS) -> None:
         for file in os.listdir(directory.lock_folder):
             with EntryLock(directory, os.path.join(directory.lock_folder, file)) as lock:
                 try_lock(lock)  # letting go of a lock deletes its file
+
+
+def discard_drafts(directory: Directory, name: str) -> None:
+    for other, draft in list(drafts(directory)):
+        if other == name:
+            with suppress(OSError):
+                os.unlink(draft)
 
 
 def drafts(directory: Directory) -> Iterator[tuple[str, str]]:

@@ -42,6 +42,19 @@ def parse_duration(value: object) -> float:
     return float(match[1]) * _SECONDS[match[2][:1]]
 
 
+def parse_moment(value: object, now: float) -> float:
+    """Seconds since 1970, from a datetime, a date such as `2031-05-04T10:00`, or how long ago, such as `2h`."""
+    from datetime import datetime
+
+    try:
+        if isinstance(value, datetime) or re.match(r"\d{4}-", str(value).strip()):
+            return datetime.fromisoformat(str(value).strip()).timestamp()
+        seconds = parse_duration(str(value).removeprefix("@"))
+    except (ValueError, OverflowError):
+        raise ArgumentError(f"{brief(value)} is not a time such as 2h, 7d or 2031-05-04T10:00") from None
+    return seconds if seconds > now / 2 else now - seconds  # no cache is decades old, so that is a timestamp
+
+
 def parse_bound(value: object, parse: Callable[[object], float]) -> float:
     """A rule for pruning, where 0 really means 0, and no rule is infinite."""
     return inf if value is None or str(value).strip().lower() in _NO_LIMIT else parse(value)

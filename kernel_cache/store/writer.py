@@ -2,18 +2,20 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from kernel_cache.errors import KernelCacheError, NotAKernelError
+from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError
+from kernel_cache.pack.files import MAX_JSON_BYTES, read_file
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.reader import read_pack
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.directory import Directory
-from kernel_cache.store.entry_files import Author, entry_files, size_on_disk
-from kernel_cache.store.limits import Limiter
+from kernel_cache.store.entry_files import Author, entry_files
+from kernel_cache.store.limits import Amount, Limiter
 from kernel_cache.store.locks import EntryLock, try_lock
-from kernel_cache.store.placement import NameTakenError, Placed, Request, TooLargeError, place
+from kernel_cache.store.placement import NameTakenError, Placed, Request, TooLargeError, place, place_new
+from kernel_cache.store.records import Result, entry_name, merged_record
 from kernel_cache.store.report import Reporter
 from kernel_cache.store.settings import Settings
 from kernel_cache.store.sweep import sweep
@@ -73,27 +75,28 @@ class Writer:
             yield
 
     def insert(self, request: Request) -> Placed:
-        with self._turn_to_write(request.name):
-            placed = self.store(request)
+        placed = self.keep(request)
         self.settle(request.name)
         return placed
 
+    def keep(self, request: Request) -> Placed:
+        """Like `put`, but trouble costs the store and not the pack."""
+        return self._or_go_on(request, self.put)
+
     def store(self, request: Request) -> Placed:
         """Place a pack, with the entry's lock held if it could be had. Trouble costs the store, not the pack."""
-        self._notice_deletion()
-        try:
-            placed = place(self._directory, request, self._limiter.limits()[0])
-        except (OSError, KernelCacheError) as error:
-            if isinstance(error, NameTakenError) and not request.owns_name:
-                raise
-            self._counters.add("not_stored")
-            subject = TooLargeError if isinstance(error, TooLargeError) else None
-            self._reporter.trouble(error, "the kernel is not cached", subject)
-            return Placed(request.sealed(None))
-        self._counters.add("stores", placed.written)
-        self._counters.add("repairs", placed.repaired)
-        self._counters.grow(placed.added_bytes, placed.added_entries)
-        return placed
+        return self._or_go_on(request, lambda request, max_size: self._count(place(self._directory, request, max_size)))
+
+    def put(self, request: Request, max_size: float) -> Placed:
+        """Place a pack or raise, taking the entry's lock only if something has the name."""
+        placed = place_new(self._directory, request, max_size)
+        if placed is None:
+            with self._turn_to_write(request.name):
+                placed = place(self._directory, request, max_size)
+        return self._count(placed)
+
+    def limits(self) -> Amount:
+        return self._limiter.limits()
 
     def settle(self, newest: str) -> None:
         """The upkeep that follows a store. It runs without the entry's lock, so that no waiter waits for it."""
@@ -141,13 +144,43 @@ class Writer:
         except OSError as error:
             self._reporter.trouble(error, "the compile request is not saved")
 
-    def save_record(self, file_name: str, text: bytes) -> None:
+    def add_results(self, record: str, base: str, results: Sequence[Result]) -> None:
+        """Put results at the front of a dependency record. Those whose entries are not here are dropped."""
+
+        def is_live(digest: str) -> bool:
+            return os.path.lexists(self._directory.base(entry_name(record, digest)) + ".json")
+
+        if not any(is_live(digest) for digest, _ in results):
+            return
         try:
-            before = size_on_disk([self._directory.base(file_name)])
-            self._directory.write_file(file_name, text)
-            self._counters.grow(len(text) - before, 0)
-        except OSError as error:
+            old = b""
+            with suppress(FileNotFoundError, DamagedError):
+                old = read_file(self._directory.base(record), MAX_JSON_BYTES)
+            if (text := merged_record(base, results, old, is_live)) != old:
+                self._directory.write_file(record, text)
+                self._counters.grow(len(text) - len(old), 0)
+        except (OSError, KernelCacheError) as error:
             self._reporter.trouble(error, "the kernel will be built again")
+
+    def _or_go_on(self, request: Request, store: Callable[[Request, float], Placed]) -> Placed:
+        self._notice_deletion()
+        try:
+            placed = store(request, self._limiter.limits()[0])
+        except (OSError, KernelCacheError) as error:
+            if isinstance(error, NameTakenError) and not request.owns_name:
+                raise
+            self._counters.add("not_stored")
+            subject = TooLargeError if isinstance(error, TooLargeError) else None
+            self._reporter.trouble(error, "the kernel is not cached", subject)
+            return Placed(request.sealed(None))
+        self._has_seen_directory = True
+        return placed
+
+    def _count(self, placed: Placed) -> Placed:
+        self._counters.add("stores", placed.written)
+        self._counters.add("repairs", placed.repaired)
+        self._counters.grow(placed.added_bytes, placed.added_entries)
+        return placed
 
     def _notice_deletion(self) -> None:
         had_seen = self._has_seen_directory

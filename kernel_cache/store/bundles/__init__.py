@@ -1,0 +1,1 @@
+"""Bundles: a kernel_meta directory as one ZIP file."""

@@ -1,0 +1,1 @@
+"""Remotes: one file per engine, behind one interface."""
