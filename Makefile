@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_hit builds insert bundles launches leaks
+BENCHMARKS ?= first_hit builds insert bundles launches leaks triton_compile
 BIN := $(abspath $(VENV))/bin
 
 .PHONY: demo test test-gpu lint bench stress kernel_meta clean
@@ -26,7 +26,7 @@ lint: $(VENV)/.installed-dev
 bench:
 	$(PYTHON) -m venv "$(VENV)/bench"
 	rm -rf build
-	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all]" diskcache
+	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all,runtimes]" diskcache
 	for name in $(BENCHMARKS); do "$(VENV)/bench/bin/python" benchmarks/$$name.py || exit; done
 
 stress: $(VENV)/.installed-dev
@@ -45,5 +45,5 @@ $(VENV)/.installed: pyproject.toml
 	@touch "$@"
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	"$(BIN)/python" -m pip install --quiet --editable ".[dev,all]"
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev,all,runtimes]"
 	@touch "$@"

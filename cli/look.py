@@ -48,10 +48,10 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
         cells = [
             (row["name"], "damaged", "", "")
             if row["problem"]
-            else (row["name"], row["dialect"], row["processor"], format_size(row["size"]))
+            else (row["name"], row["dialect"], _target(row), format_size(row["size"]))
             for row in rows
         ]
-        print_table([("NAME", "DIALECT", "PROCESSOR", "SIZE"), *cells], right=[3])
+        print_table([("NAME", "DIALECT", "TARGET", "SIZE"), *cells], right=[3])
     elif not problems:
         complain(f"there are no kernels in {path or root}")
     for problem in problems:
@@ -60,12 +60,18 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
         raise SystemExit(1)
 
 
+def _target(row: dict[str, Any]) -> str:
+    return " ".join([row["processor"], ",".join(row["archs"])]).strip()
+
+
 def _summary(tree: "Tree", name: str) -> dict[str, Any] | None:
     from kernel_cache.errors import KernelCacheError, NotAKernelError, describe
     from kernel_cache.pack.careful import read_summary
 
     path = f"{tree.prefix}{name}.json"
-    row: dict[str, Any] = dict.fromkeys(("name", "dialect", "processor", "entries", "size", "sha256", "problem"))
+    row: dict[str, Any] = dict.fromkeys(
+        ("name", "dialect", "processor", "archs", "entries", "size", "sha256", "problem")
+    )
     row["name"] = name
     try:
         info, size, sha256 = read_summary(path, tree)
@@ -79,6 +85,7 @@ def _summary(tree: "Tree", name: str) -> dict[str, Any] | None:
     return row | {
         "dialect": info.dialect,
         "processor": info.processor,
+        "archs": info.needs.gpu_archs,
         "entries": entries,
         "size": size,
         "sha256": sha256,

@@ -8,7 +8,7 @@ import click
 import kernel_cache
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error
 
-from . import build, configure, devices, edit, explain, look, run, share, stats, upkeep, verify
+from . import build, configure, devices, edit, exec, explain, look, run, share, stats, upkeep, verify
 from .output import complain
 
 
@@ -84,6 +84,6 @@ def completion(shell: str) -> None:
 for command in (
     *(look.ls, look.show, verify.verify, edit.add, edit.rm, run.run, build.build, explain.explain),
     *(stats.stats, upkeep.prune, upkeep.clear, configure.config, configure.doctor, devices.devices),
-    *(share.export, share.import_, share.push, share.pull, share.keygen),
+    *(share.export, share.import_, share.push, share.pull, share.keygen, exec.exec_),
 ):
     main.add_command(command)

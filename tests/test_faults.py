@@ -201,7 +201,7 @@ def test_layers_are_searched_in_order_and_never_written(root, tmp_path, monkeypa
     monkeypatch.setenv("KCACHE_LAYERS", f"{tmp_path}/absent:{first}:{second}")
     with KernelCache(root) as cache:
         assert [tag_of(cache.get_or_build(key, build)) for key in (KEY, *KEYS[:2])] == ["second", "first", "right"]
-        assert cache.stats()["hits"] == {"memory": 0, "directory": 0, "layer": 2}
+        assert cache.stats()["hits"] == {"memory": 0, "directory": 0, "layer": 2, "remote": 0}
     assert list(KernelMeta(root)) == [KEYS[1].name]
     assert (snapshot(first), snapshot(second)) == before
     assert len(warnings()) == 1

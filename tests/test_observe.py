@@ -66,7 +66,7 @@ def test_config_stores_settings_and_keeps_comments(kcache, root, monkeypatch):
     assert (root / "kcache.toml").read_text() == stored
     assert "did you mean 'max_size'" in kcache("config", "max_sise=1G", status=2).stderr
     assert "is not a size" in kcache("config", "max_entries=1", "max_size=lots", status=2).stderr
-    assert "not a setting of a directory" in kcache("config", "remote=redis://127.0.0.1", status=2).stderr
+    assert "not a setting of a directory" in kcache("config", "colour=red", status=2).stderr
     assert (root / "kcache.toml").read_text() == stored
     monkeypatch.setenv("KCACHE_MAX_ENTRIES", "3")
     assert (

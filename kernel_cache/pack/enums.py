@@ -14,6 +14,7 @@ class Processor(StrEnum):
     CUDA = "cuda"
     CPU = "cpu"
     OPENCL = "opencl"
+    ROCM = "rocm"
 
     @classmethod
     def parse(cls, value: str) -> "Processor":

@@ -22,6 +22,7 @@ _GENERIC_TYPES = {
     Processor.CPU: KernelType.CPU,
     Processor.CUDA: KernelType.GPU,
     Processor.OPENCL: KernelType.GPU,
+    Processor.ROCM: KernelType.GPU,
     Processor.AICPU: KernelType.AICPU,
 }
 _SUFFIX_PROCESSORS = {

@@ -284,6 +284,6 @@ def _processor_of(binary: bytes) -> Processor | None:
     devices = {
         elf.MACHINE_ASCEND: Processor.AICORE,
         elf.MACHINE_CUDA: Processor.CUDA,
-        elf.MACHINE_AMDGPU: Processor.UNKNOWN,
+        elf.MACHINE_AMDGPU: Processor.ROCM,
     }
     return devices.get(header.machine, Processor.CPU)

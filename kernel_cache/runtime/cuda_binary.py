@@ -14,7 +14,7 @@ _SECOND_ABI = 8  # from this ELF ABI version on, the architecture is the second 
 
 def check_binary(pack: KernelPack, gpu: str) -> None:
     """`gpu` is the device's architecture, such as `sm_90`."""
-    found = _read_architectures(pack.binary)
+    _, found = identify_binary(pack.binary)
     archs = pack.json_info.needs.gpu_archs or found
     if archs and not any(runs_on(arch, gpu) for arch in archs):
         raise WrongDeviceError(
@@ -34,20 +34,23 @@ def runs_on(arch: str, gpu: str) -> bool:
     return built <= present and (built // 10 == present // 10 or (kind == "compute" and not variant))
 
 
-def _read_architectures(binary: bytes) -> tuple[str, ...]:
-    """Empty for a fatbin, whose contents the driver judges. It is given no length, so this checks that too."""
+def identify_binary(binary: bytes) -> tuple[str, tuple[str, ...]]:
+    """Its suffix and its architectures; those of a fatbin are for the driver to judge.
+
+    The driver is given no length, so this checks that too.
+    """
     if header := elf.read_header(binary):
         if header.machine != elf.MACHINE_CUDA:
             raise WrongDeviceError(f"the binary is for {header.machine_name}, not CUDA")
         whole_elf(binary)
         if not header.is_64_bit:
-            return ()
+            return ".cubin", ()
         (flags,) = struct.unpack_from("<I", binary, 48)
-        return (f"sm_{(flags >> 8 if binary[8] >= _SECOND_ABI else flags) & 0xFF}",)
+        return ".cubin", (f"sm_{(flags >> 8 if binary[8] >= _SECOND_ABI else flags) & 0xFF}",)
     if binary.startswith(_FATBIN_MAGIC):
         if len(binary) < 16 or sum(struct.unpack_from("<HQ", binary, 6)) > len(binary):
             raise LoadError("the binary matches its sha256, but it is a fatbin that is cut short")
-        return ()
+        return ".fatbin", ()
     if target := re.search(rb"(?m)^\s*\.target\s+sm_(\w+)", binary):
-        return (f"compute_{target[1].decode()}",)
+        return ".ptx", (f"compute_{target[1].decode()}",)
     raise LoadError("the binary is not a cubin, a fatbin or PTX")

@@ -104,4 +104,5 @@ class Arrivals:
     def count_build(self, seconds: float) -> int:
         self._cache._counters.add("builds")
         self._cache._counters.add("build_ms", milliseconds := round(seconds * 1000))
+        self._cache._counters.flush_run()
         return milliseconds

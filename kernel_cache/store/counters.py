@@ -15,6 +15,8 @@ from kernel_cache.store.tally import Tally
 
 TIER_DIRECTORY, TIER_LAYER, TIER_MEMORY, TIER_REMOTE = "hits.directory", "hits.layer", "hits.memory", "hits.remote"
 _FRESH_SECONDS = 600.0
+# Names a folder where `kcache exec` gathers the counts of one program, whichever caches it may write.
+RUN_VARIABLE = "KCACHE_RUN_COUNTS"
 
 _live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
 
@@ -24,6 +26,7 @@ class Counters:
         self._directory = directory
         self._tally = None if directory is None else Tally(directory)
         self._writable = writable
+        self._run_tally = Tally(folder) if (folder := os.environ.get(RUN_VARIABLE)) else None
         self._start_afresh()
         _watch_forks()
         _live.add(self)
@@ -32,6 +35,7 @@ class Counters:
         # Counts only grow, and a flush writes the difference, so counting needs no lock.
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._flushed: dict[str, int] = {}
+        self._flushed_for_run: dict[str, int] = {}
         self._used: dict[str, None] = {}
         self._flushing = threading.RLock()
         self._flushes_at_exit = False
@@ -72,8 +76,14 @@ class Counters:
         return TIER_DIRECTORY in self._counts
 
     def pending(self) -> dict[str, int]:
-        counts = self._counts.copy()
-        return {name: change for name, count in counts.items() if (change := count - self._flushed.get(name, 0))}
+        return _changes(self._counts.copy(), self._flushed)
+
+    def flush_run(self) -> None:
+        if self._run_tally is not None:
+            with self._flushing, suppress(OSError):
+                if changes := _changes(counts := self._counts.copy(), self._flushed_for_run):
+                    self._run_tally.update(changes, {})
+                    self._flushed_for_run = counts
 
     def totals(self) -> dict[str, int]:
         """What every process has written, plus what this one has not yet."""
@@ -98,6 +108,7 @@ class Counters:
 
     def flush_quietly(self) -> None:
         """A hit needs no successful write, so failing to record it is not even a warning."""
+        self.flush_run()
         with suppress(OSError):
             if self._used or self.pending():
                 self.flush()
@@ -110,6 +121,10 @@ class Counters:
         for path in paths if self._writable else ():
             with suppress(OSError):
                 os.utime(path)
+
+
+def _changes(counts: Mapping[str, int], before: Mapping[str, int]) -> dict[str, int]:
+    return {name: change for name, count in counts.items() if (change := count - before.get(name, 0))}
 
 
 @cache
