@@ -27,11 +27,11 @@ def add(directory: str | None, paths: tuple[str, ...], replace: bool, as_json: b
     """
     from kernel_cache.store.transfer import intake, take_tree
 
-    sources = [entries_at(path) for path in paths]
+    sources = [entries_at(path, directory) for path in paths]
     with intake(open_cache(directory), replace) as taker:
         for tree, names in sources:
             if names is None:
-                listing = take_tree(taker, tree, None, partial(with_progress, label="adding"), is_brought_in=False)
+                listing = take_tree(taker, tree, None, partial(with_progress, label="adding"))
                 note_linked_folders(tree.prefix, listing.strays)
             for name in names or ():
                 taker.take(name, partial(tree.pack, name))

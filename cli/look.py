@@ -31,7 +31,7 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
     from kernel_cache.store.tree import Tree
     from kernel_cache.store.units import format_size
 
-    tree, names = entries_at(path) if path else (Tree(cache_path(directory)), None)
+    tree, names = entries_at(path, directory) if path else (Tree(cache_path(directory)), None)
     root = os.path.normpath(tree.prefix)
     problems = []
     if names is None:
@@ -118,6 +118,7 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
     from kernel_cache.pack.elf import read_header
     from kernel_cache.pack.request import info_of, parse_info, tensors_of
     from kernel_cache.pack.symbols import functions_of
+    from kernel_cache.store.portable import signers_of
 
     info, member = pack.json_info, pack._member()
     header = read_header(pack.binary)
@@ -148,7 +149,7 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
         "tensors": [asdict(tensor) for tensor in tensors_of(parse_info(info_of(pack)), pack.metadata)],
         "files": {label: len(data) for label, data in pack.files.items()},
         "origin": member.get("origin"),
-        "signed_by": sorted(signers) if isinstance(signers := member.get("signed_by"), dict) else [],
+        "signed_by": sorted(signers_of(pack)),
         "metadata": pack.metadata,
     }
 

@@ -17,7 +17,17 @@ if TYPE_CHECKING:
 
 _names = click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=complete_name)
 _remote = click.option("--remote", metavar="URL", help="Default: $KCACHE_REMOTE, which keeps a password out of ps.")
-_sign = click.option("--sign", metavar="KEY", help="Sign with this private key. Default: $KCACHE_SIGNING_KEY.")
+
+
+def _refuse_empty(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
+    if value == "":  # as from a secret that is not set
+        raise click.BadParameter("it is empty")
+    return value
+
+
+_sign = click.option(
+    "--sign", metavar="KEY", callback=_refuse_empty, help="Sign with this private key. Default: $KCACHE_SIGNING_KEY."
+)
 replace_option = click.option("--replace", is_flag=True, help="Replace an entry of the same name.")
 
 

@@ -43,8 +43,16 @@ def require_path(path: str) -> None:
         raise ArgumentError(f"{path}: no such file or directory")
 
 
-def entries_at(path: str) -> tuple["Tree", list[str] | None]:
+def entries_at(path: str, directory: str | None) -> tuple["Tree", list[str] | None]:
     """A directory or a ZIP file, and None; or for one kernel's file, its tree and its entry's name."""
+    from kernel_cache.store.settings import Settings
+
+    tree, names = _entries_at(path)
+    tree.is_brought_in = Settings(directory, {}).is_in_layer(path)
+    return tree, names
+
+
+def _entries_at(path: str) -> tuple["Tree", list[str] | None]:
     from kernel_cache.store.tree import Tree, open_tree
 
     require_path(path)
@@ -83,6 +91,7 @@ def find_pack(directory: str | None, target: str, *, will_run: bool = False) -> 
         roots, target = [archive[0]], archive[1].removesuffix(".json") or _only_entry(archive[0])
     elif path := is_path and next(filter(_is_json, (json_of(target), target + ".json")), None):
         pack = KernelPack.load(path)
+        pack._is_brought_in = settings.is_in_layer(os.path.dirname(path))
         if will_run and settings.trusted_keys is not None:
             settings.trusted_keys.check(pack.name, pack)
         return pack

@@ -47,7 +47,7 @@ def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_j
     size = 0
     problems = []
     trust = trust_of(None)
-    for tree, names in [entries_at(path) for path in dict.fromkeys(map(os.path.normpath, paths))]:
+    for tree, names in [entries_at(path, directory) for path in dict.fromkeys(map(os.path.normpath, paths))]:
         for verdict in _verdicts(tree, names, trust, jobs or len(os.sched_getaffinity(0))):
             totals[verdict.status] += 1
             size += verdict.size

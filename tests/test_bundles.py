@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from processes import Child, at_each_file_call, kill_self, tagged_pack
-from support import ASCEND_BINARY, FIXTURES, files_in, make_pack, never_build, tbe, write_pair
+from support import ASCEND_BINARY, FIXTURES, files_in, make_pack, never_build, tbe, write_all, write_pair
 
 from kernel_cache import ArgumentError, DamagedError, KernelCache, KernelCacheError, KernelKey, KernelMeta
 from kernel_cache.store.bundles.index import TRAILER_BYTES
@@ -96,8 +96,8 @@ def test_export_chooses_by_name_glob_device_and_use(kcache, cache, root):
     assert "nothing to export" in kcache("export", "some.zip", "--device", "opencl", status=1).stderr
     assert "'soon' is not a time" in kcache("export", "some.zip", "--used-since", "soon", status=2).stderr
     assert list(KernelMeta("some.zip")) == ["large"]
-    Path("notes.txt").write_text("mine")
-    assert "is not a ZIP file, so it is not replaced" in kcache("export", "notes.txt", status=2).stderr
+    zipped("weights.npz", {"a": "mine"})
+    assert "neither a bundle nor named *.zip" in kcache("export", "weights.npz", status=2).stderr
     (root / "large.o").write_bytes(b"damaged")
     assert "large.o: sha256 is" in kcache("export", "some.zip", status=1).stderr
     assert len(list(KernelMeta("some.zip"))) == len(NAMES) - 1
@@ -271,6 +271,17 @@ def test_import_that_is_killed_at_any_step_can_be_run_again(cache, tmp_path):
             result = again.import_bundle(tmp_path / "two.zip")
             assert (result.copied + result.present, result.problems) == (2, {})
             assert (again.search(KEYS[0]), again.search("plain")) == (tagged_pack(1), make_pack())
+
+
+def test_import_overwrites_no_file_of_the_users(kcache, cache, root, tmp_path):
+    (mine := tmp_path / "mine").mkdir()
+    write_all(mine, {"model_config.json": "{}", "k.info": "notes"})
+    cache.insert("model_config", make_pack()._sealed("model_config", None, key="config"))
+    cache.insert("k", make_pack())
+    cache.save_info("k", "theirs")
+    cache.export("both.zip")
+    assert "0 imported" in kcache("--dir", mine, "import", "both.zip", status=1).stdout
+    assert [(mine / name).read_text() for name in files_in(mine)] == ["notes", "{}"]
 
 
 def test_import_keeps_to_the_limits_and_says_so(kcache, bundle, monkeypatch):

@@ -26,9 +26,9 @@ def test_ls(kcache, tmp_path):
     write_pair(tmp_path / "meta", "mul", metadata=ascendc("mul"))
     (tmp_path / "meta/config.json").write_text("{}")
     assert kcache("ls", "meta").stdout == (
-        "NAME      DIALECT  PROCESSOR   SIZE\n"
-        "mul       ascendc  aicore     109 B\n"
-        "算子/add  tbe      aicore     109 B\n"
+        "NAME      DIALECT  TARGET   SIZE\n"
+        "mul       ascendc  aicore  109 B\n"
+        "算子/add  tbe      aicore  109 B\n"
     )  # fmt: skip
     assert [row["entries"] for row in json.loads(kcache("ls", "meta", "--json").stdout)] == [
         ["mul_7", "mul_x"],

@@ -323,6 +323,7 @@ def test_remote_is_tried_again_after_the_pause(site, monkeypatch):
     [
         ("redis://:hunter/2@host", "percent-encode"),
         ("redis://:12/hunter@host", "percent-encode"),
+        ("https://host/?signature=hunter\x01", "has a space or a control character"),
         ("hunter@host:6379", "must start with redis://"),
         ("redis://host/hunter", "is a database's number"),
         ("redis://:hunter@host?expiry=1h", "unknown option; did you mean 'expire'"),

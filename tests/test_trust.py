@@ -7,12 +7,13 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from processes import tagged_pack
+from processes import Child, tagged_pack
 from servers import redis_server
 from support import answer_source, digest, make_pack, never_build, write_all, write_pair
 
 from kernel_cache import ArgumentError, KernelCache, KernelKey, KernelMeta, KernelPack, UntrustedError
 from kernel_cache.pack.seal import seal
+from kernel_cache.store.portable import signers_of
 from kernel_cache.store.records import parse_foreign_record, record_text
 
 KEY = KernelKey("matmul", {"n": 1})
@@ -159,6 +160,43 @@ def test_uploads_are_signed_and_replace_an_unsigned_entry(keys, need, tmp_path):
         trusting("ci", remote=remote, signing_key="ci.key").get_or_build(KEY, lambda: tagged_pack("good"))
         assert trusting("shared", remote=remote).get_or_build(KEY, never_build) == tagged_pack("good")
         assert trusting("shared").search(KEY) == tagged_pack("good")
+
+
+def test_layer_is_not_believed_about_its_origin_by_any_route(kcache, keys, monkeypatch):
+    KernelCache("layer").get_or_build(KEY, make_pack)
+    monkeypatch.setenv("KCACHE_TRUSTED_KEYS", keys)
+    assert KernelMeta("layer")[KEY.name]
+    with pytest.raises(UntrustedError):
+        KernelMeta("layer", trusted_keys=keys)[KEY.name]
+    monkeypatch.setenv("KCACHE_LAYERS", "layer")
+    for words in (["run", f"layer/{KEY.name}.json"], ["verify", "layer"], ["add", "layer"]):
+        assert "is not signed" in kcache(*words, status=1).output
+    with pytest.raises(UntrustedError):
+        KernelMeta("layer")[KEY.name]
+
+
+def test_build_from_a_worker_process_is_one_of_ours(keys):
+    trusting().get_or_build(KEY, lambda: Child(make_pack).result())
+    assert trusting(strict=True).search(KEY)
+
+
+def test_push_adds_a_new_keys_signature_and_repairs_a_forgery(kcache, cache, keys, need, tmp_path):
+    cache.get_or_build(KEY, lambda: make_pack(b"good"))
+    with redis_server(need("redis-server"), tmp_path) as (port, _):
+        url = f"redis://127.0.0.1:{port}"
+        pushed = [kcache("push", "--remote", url, "--sign", key).stdout[0] for key in ("other.key", "ci.key", "ci.key")]
+        assert pushed == ["1", "1", "0"]
+        theirs = trusting("a", remote=url).search(KEY)
+        assert KernelCache("b", remote=url, trusted_keys="other.key.pub").search(KEY) == theirs == make_pack(b"good")
+        forged = make_pack(b"evil")._sealed(KEY.name, None, key=KEY.digest, signed_by=dict(signers_of(theirs)))
+        KernelCache("forger").insert(KEY, forged)
+        KernelCache("forger", remote=url).push(replace=True)
+        assert trusting("c", remote=url).search(KEY) is None
+        assert kcache("push", "--remote", url, "--sign", "ci.key").stdout.startswith("1 pushed")
+        assert trusting("c", remote=url).search(KEY) == theirs
+        trusting("d", remote=url).get_or_build(unshared := KernelKey("other", {}), make_pack)
+        assert KernelCache("e", remote=url).search(unshared) is None
+    assert "it is empty" in kcache("export", "x.zip", "--sign", "", status=2).stderr
 
 
 def test_keys_are_read_however_they_were_saved(keys, need):

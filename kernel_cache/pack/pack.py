@@ -207,7 +207,10 @@ class KernelPack:
         return f"<KernelPack {self._name!r}: {len(self._binary)} bytes, sha256 {self._sha256[:8]}…>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KernelPack.deserialize, (self.serialize(),)
+        from kernel_cache.pack.wire import restore
+
+        # Whoever can hand us a pickle is trusted already, so a worker process's build is one of ours.
+        return restore, (self.serialize(), self._is_brought_in)
 
     def _content(self) -> bytes:
         ignored = (MEMBER, "binFileName", "sha256")

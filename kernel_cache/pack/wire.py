@@ -29,6 +29,13 @@ def serialize(pack: KernelPack) -> bytes:
 
 
 def deserialize(data: bytes) -> KernelPack:
+    pack = restore(data, True)
+    if pack._member().get("origin") in ("built", "added"):
+        return pack._sealed(pack.name, None, origin="imported")
+    return pack
+
+
+def restore(data: bytes, is_brought_in: bool) -> KernelPack:
     rest = memoryview(data).cast("B")
 
     def take(what: str, limit: int = MAX_BINARY_BYTES) -> bytes:
@@ -63,7 +70,5 @@ def deserialize(data: bytes) -> KernelPack:
     names = (info.bin_file_name, info.kernel_name.rpartition("_kernel")[0], info.kernel_name)
     name = next((each for each in names if each and is_file_name(each)), "unnamed")
     pack = KernelPack(name, None, raw, document, binary, digest, suffix, files, info)
-    if pack._member() and not pack._is_imported():
-        pack = pack._sealed(name, None, origin="imported")
-    pack._is_brought_in = True
+    pack._is_brought_in = is_brought_in
     return pack

@@ -270,8 +270,8 @@ class KernelCache:
         from kernel_cache.store.transfer import intake, take_tree
         from kernel_cache.store.tree import open_tree
 
-        with intake(self, replace) as taker, closing(open_tree(os.fsdecode(path))) as tree:
-            take_tree(taker, tree, names, progress, is_brought_in=True)
+        with intake(self, replace) as taker, closing(open_tree(os.fsdecode(path), is_brought_in=True)) as tree:
+            take_tree(taker, tree, names, progress)
         return taker.result
 
     def push(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, RemoteError, UntrustedError
+from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, RemoteError
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.key import KernelKey
@@ -57,9 +57,7 @@ class Fleet:
                 miss.note("rejected")
                 return None
         except KernelCacheError as error:
-            # An unsigned build is no better than what is there, and a later kcache's entry is not ours to judge.
-            is_unsigned = isinstance(error, UntrustedError) and self._settings.signing_key is None
-            self._unusable[name] = not (is_unsigned or isinstance(error, NewerFormatError))
+            self._unusable[name] = not isinstance(error, NewerFormatError)  # that one is not ours to judge
             miss.note(reason_of(error))
             self._reporter.trouble(
                 error,
@@ -150,7 +148,9 @@ class Fleet:
 
     def _may_write(self) -> bool:
         settings = self._settings
-        is_allowed = not (settings.remote_readonly or settings.readonly)
+        # Hosts that trust as this one does would wait for an unsigned build, and then refuse it.
+        is_refused = settings.trusted_keys is not None and settings.signing_key is None
+        is_allowed = not (settings.remote_readonly or settings.readonly or is_refused)
         return is_allowed and time.monotonic() >= self._writes_resume and self.connection.url.is_writable
 
     def _read(self, action: Callable[[Remote], _Value]) -> _Value | None:

@@ -32,7 +32,11 @@ class Miss:
 class Lookup:
     def __init__(self, settings: Settings) -> None:
         own = [] if settings.directory is None else [(TIER_DIRECTORY, Tree(settings.directory))]
-        self._tiers = [] if settings.disable else own + [(TIER_LAYER, open_tree(layer)) for layer in settings.layers]
+        self._tiers = (
+            []
+            if settings.disable
+            else own + [(TIER_LAYER, open_tree(layer, is_brought_in=True)) for layer in settings.layers]
+        )
         self.trees = [tree for _, tree in self._tiers]
         self._trust = settings.trusted_keys
         self._preloaded: dict[str, KernelPack] = {}
@@ -47,8 +51,6 @@ class Lookup:
         for tier, tree in self._tiers:
             try:
                 pack = tree.pack(name)
-                if tier is TIER_LAYER:
-                    pack._is_brought_in = True
                 if digest is not None and (found := pack._member().get("key")) != digest:
                     miss = miss or Miss()
                     # With no key at all, it is a pair that a compiler wrote in place and has yet to insert.

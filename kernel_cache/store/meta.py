@@ -9,7 +9,7 @@ from kernel_cache.pack.careful import read_document
 from kernel_cache.pack.names import check_name
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.scan import Verdict, scan
-from kernel_cache.store.settings import trust_of
+from kernel_cache.store.settings import Settings, trust_of
 from kernel_cache.store.tree import open_tree
 
 _ABSENT = (ENOENT, ENOTDIR, ENAMETOOLONG)
@@ -19,14 +19,16 @@ class KernelMeta:
     """The kernels under a directory or in a ZIP file, by their relative path without `.json`.
 
     Opening reads no kernel, and no pack is kept: each lookup reads and verifies its files.
-    `trusted_keys` is as for a KernelCache.
+    With `trusted_keys`, every entry must be signed by one of them. The environment's apply only to what is
+    imported, in a ZIP file or in a layer.
     """
 
     def __init__(
         self, path: str | os.PathLike[str], *, trusted_keys: Iterable[str | os.PathLike[str]] | str | None = None
     ) -> None:
-        self._tree = open_tree(os.path.abspath(path))
         self._trust = trust_of(trusted_keys)
+        is_wary = self._trust is not None and (trusted_keys is not None or Settings(None, {}).is_in_layer(str(path)))
+        self._tree = open_tree(os.path.abspath(path), is_brought_in=is_wary)
 
     @property
     def path(self) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,14 +12,16 @@ from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.reader import read_pack
-from kernel_cache.pack.request import info_of
+from kernel_cache.pack.request import info_of, info_path, read_info_bytes
 from kernel_cache.pack.seal import is_untouched
 from kernel_cache.store.directory import Directory, delete_files, stored_size
 from kernel_cache.store.entry_files import entry_files, size_on_disk
 from kernel_cache.store.key import KernelKey
+from kernel_cache.store.portable import adds_signature
 from kernel_cache.store.sweep import discard_drafts, drafts, is_record_of_orphan
 
 _ATTEMPTS = 3
+_DIGEST = re.compile("[0-9a-f]{64}")
 # How long a binary with no JSON is taken for the first half of somebody's publishing.
 _PUBLISHER_GRACE_SECONDS = 0.25
 
@@ -85,21 +88,18 @@ class Placed:
 def key_of(name: str, pack: KernelPack) -> str | None:
     """The digest of the key that the pack was built for, if `name` is that key's."""
     digest = pack._member().get("key")
-    return digest if isinstance(digest, str) and name.endswith("_" + digest[:32]) else None
-
-
-def has_more_signers(pack: KernelPack, other: KernelPack) -> bool:
-    """Whether `pack` has all the signers that `other` has, and more."""
-    ours, theirs = (
-        set(each) if isinstance(each := of._member().get("signed_by"), dict) else set() for of in (pack, other)
+    return (
+        digest if isinstance(digest, str) and _DIGEST.fullmatch(digest) and name.endswith("_" + digest[:32]) else None
     )
-    return ours > theirs
 
 
 def place_new(directory: Directory, request: Request, max_size: float) -> Placed | None:
-    """Store a pack under a name that is free, which needs no lock. None if anything is in the way."""
+    """Store a keyed pack whose name is free, which needs no lock. None if anything is in the way.
+
+    Writers of a plain name may have different suffixes, and then the first link would decide nothing.
+    """
     base = directory.base(request.name)
-    if os.access(base + ".json", os.F_OK, follow_symlinks=False):
+    if not request.is_keyed or os.access(base + ".json", os.F_OK, follow_symlinks=False):
         return None
     pack, info = request.sealed(base + ".json"), _info_for(request, base)
     saved_info = size_on_disk([base + ".info"]) if info is None else 0
@@ -133,6 +133,8 @@ def place(directory: Directory, request: Request, max_size: float = float("inf")
             discard_drafts(directory, request.name)  # if its writer is only stopped, it must not finish
         pack = request.sealed(base + ".json")
         info = _info_for(request, base)
+        if info is not None and not (present or broken or orphan):
+            _check_info_may_go(directory, request, base + ".json", info)
         # What `save_info` wrote becomes part of the entry now.
         saved_info = size_on_disk([base + ".info"]) if info is None and present is None else 0
         _check_size(request, stored_size(pack, info) + saved_info, max_size)
@@ -168,7 +170,7 @@ def _stands(present: KernelPack, request: Request) -> bool:
     if request.replace or not request.is_trusted(present):
         return False
     if request.owns_name or present == request.pack:
-        return not (present._is_imported() and present == request.pack and has_more_signers(request.pack, present))
+        return not (present._is_imported() and present == request.pack and adds_signature(request.pack, present))
     differing = "bytes" if present.sha256 != request.pack.sha256 else "metadata or files"
     raise NameTakenError(f"{present.path}: already holds a kernel with other {differing}")
 
@@ -221,6 +223,12 @@ def _check_orphan_may_go(directory: Directory, request: Request, path: str) -> N
         if read_file(path, MAX_BINARY_BYTES) == request.pack.binary:
             return
     raise NameTakenError(f"{path}: is there already, with other bytes and no JSON")
+
+
+def _check_info_may_go(directory: Directory, request: Request, json_path: str, info: bytes) -> None:
+    is_free = request.owns_name or request.replace or read_info_bytes(json_path) in (None, info)
+    if not is_free and not directory.is_ours():
+        raise NameTakenError(f"{info_path(json_path)}: is there already, with other bytes and no JSON")
 
 
 def _info_for(request: Request, base: str) -> bytes | None:

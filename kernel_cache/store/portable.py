@@ -9,11 +9,13 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, NotAKernelError
+from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.files import OtherFiles, absent, too_large
 from kernel_cache.pack.names import FILES_SUFFIX
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.reader import read_pack_from
 from kernel_cache.pack.request import info_of
+from kernel_cache.pack.seal import MEMBER
 
 if TYPE_CHECKING:
     from kernel_cache.store.signing import Signer
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 OBJECT_SUFFIX = ".kpack"
 MAX_OBJECT_BYTES = 2 << 30
 _TAG, _VERSION = b"kcache pack ", b"1\n"
+_UNSIGNED_FIELDS = ("origin", "build_ms", "signed_by", "checksum", "file_checksum")
 _LENGTH = struct.Struct("<Q")
 
 EntryFiles = list[tuple[str, bytes]]
@@ -81,6 +84,32 @@ def decode_object(place: str, name: str, data: bytes) -> KernelPack:
         return read_pack_from(f"{place}{name}.json", files)
     except (FileNotFoundError, NotAKernelError):
         raise DamagedError(f"{shown}: does not hold the entry of its name") from None
+
+
+def signers_of(pack: KernelPack) -> dict[str, str]:
+    signatures = pack._member().get("signed_by")
+    return signatures if isinstance(signatures, dict) else {}
+
+
+def signed_metadata(pack: KernelPack) -> bytes:
+    """The whole JSON, less the fields that change when an entry is copied."""
+    member = {field: value for field, value in pack._member().items() if field not in _UNSIGNED_FIELDS}
+    return encode({**pack._document, MEMBER: member}, whole_floats_as_integers=True)
+
+
+def adds_signature(pack: KernelPack, other: KernelPack) -> bool:
+    """Whether `pack` has a signature that `other` lacks, or has over different contents."""
+    ours = signers_of(pack)
+    return bool(ours) and not (
+        ours.items() <= signers_of(other).items() and signed_metadata(pack) == signed_metadata(other)
+    )
+
+
+def with_signatures_of(pack: KernelPack, other: KernelPack) -> KernelPack:
+    """With those of `other`'s signatures that hold for it too."""
+    if not signers_of(other) or signed_metadata(pack) != signed_metadata(other):
+        return pack
+    return pack._sealed(pack.name, None, signed_by=dict(sorted((signers_of(other) | signers_of(pack)).items())))
 
 
 def check_info(pack: KernelPack) -> None:

@@ -123,6 +123,7 @@ def judge(tree: Tree, name: str, trust: "Trust | None" = None) -> Verdict | None
             check_info(pack := tree.pack(name))
         else:
             pack = read_carefully(path)
+            pack._is_brought_in = tree.is_brought_in
         names = binary_names(pack.name, pack.json_info)
         if trust is not None:
             trust.check(name, pack)

@@ -134,6 +134,13 @@ class Settings:
     def is_per_user(self) -> bool:
         return "dir" not in self.sources
 
+    def is_in_layer(self, path: str) -> bool:
+        """Whether the nearest of the layers and the directory that holds `path` is a layer."""
+        real = os.path.join(os.path.realpath(path), "")
+        places = {os.path.join(os.path.realpath(layer), ""): True for layer in self.layers}
+        places |= {os.path.join(os.path.realpath(self.directory), ""): False} if self.directory else {}
+        return places.get(max((place for place in places if real.startswith(place)), key=len, default=""), False)
+
     def require_directory(self) -> str:
         if self.directory is None:
             raise KernelCacheError(NO_HOME)

@@ -18,7 +18,7 @@ from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.files import MAX_JSON_BYTES, read_file
 from kernel_cache.pack.jsonio import decode_text
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.seal import MEMBER
+from kernel_cache.store.portable import signed_metadata, signers_of
 
 try:
     from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -28,7 +28,6 @@ except ImportError as error:
     raise ArgumentError("signatures need cryptography, and " + install_advice("it", "sign")) from error
 
 _DOMAIN = b"kcache signature 1\0"
-_UNSIGNED_FIELDS = ("origin", "build_ms", "signed_by", "checksum", "file_checksum")
 _PREFIX = "ed25519-"
 _PUBLIC_KEY = re.compile(rf"{_PREFIX}[0-9a-f]{{64}}", re.IGNORECASE)
 _PEM = re.compile(r"-----BEGIN ([A-Z ]+)-----(.*?)-----END \1-----", re.DOTALL)
@@ -85,11 +84,6 @@ class Trust:
         raise UntrustedError(f"{pack.path or name}: came from elsewhere and {cause}, so trusted_keys rules it out")
 
 
-def signers_of(pack: KernelPack) -> dict[str, str]:
-    signatures = pack._member().get("signed_by")
-    return signatures if isinstance(signatures, dict) else {}
-
-
 def generate_key() -> tuple[bytes, str]:
     """A new private key as PEM, and its public key."""
     key = Ed25519PrivateKey.generate()
@@ -98,8 +92,7 @@ def generate_key() -> tuple[bytes, str]:
 
 
 def _message(name: str, pack: KernelPack) -> bytes:
-    member = {field: value for field, value in pack._member().items() if field not in _UNSIGNED_FIELDS}
-    metadata = encode({**pack._document, MEMBER: member}, whole_floats_as_integers=True)
+    member, metadata = pack._member(), signed_metadata(pack)
     files = {label: record["sha256"] for label, record in member.get("files", {}).items()}
     return _DOMAIN + encode([name, member.get("key"), sha256(metadata).hexdigest(), pack.sha256, files])
 

@@ -1,18 +1,27 @@
 """`push` and `pull`: many entries at once, with several calls to the remote in flight."""
 
+import threading
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError
 from kernel_cache.pack.names import check_name
 from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.request import info_of
 from kernel_cache.store.key import label_of
-from kernel_cache.store.placement import has_more_signers, key_of
-from kernel_cache.store.portable import OBJECT_SUFFIX, EntryFiles, encode_object
+from kernel_cache.store.placement import key_of
+from kernel_cache.store.portable import (
+    OBJECT_SUFFIX,
+    EntryFiles,
+    adds_signature,
+    encode_object,
+    portable_files,
+    with_signatures_of,
+)
 from kernel_cache.store.records import Result, is_record, merged_record, parse_foreign_record
 from kernel_cache.store.remotes.base import Remote
 from kernel_cache.store.remotes.connection import Connection
@@ -70,8 +79,9 @@ def _settle_clash(remote: Remote, name: str, data: bytes) -> str:
         digest = key_of(name, ours)
         if digest is None and theirs != ours:
             return f"{remote.place}{name}: already holds another kernel; --replace replaces it"
-        if digest == key_of(name, theirs) and not has_more_signers(ours, theirs):
+        if digest == key_of(name, theirs) and not adds_signature(ours, theirs):
             return "present"
+        data = encode_object(portable_files(name, with_signatures_of(ours, theirs), None, fallback_info=info_of(ours)))
     remote.put(key, data, replace=True)
     return "copied"
 
@@ -99,9 +109,8 @@ def pull(connection: Connection, taker: Intake, patterns: Iterable[str] | None, 
     wanted = [name for name in names if not taker.has_keyed(name)]
     taker.result.present += len(names) - len(wanted)
     fetched = _in_flight(connection, ((name, sizes.get(name, 0)) for name in wanted), _fetch)
-    with closing(fetched):
-        for name, found in shown(fetched, len(wanted), progress):
-            taker.take(name, partial(_unless_error, found))
+    for name, found in shown(fetched, len(wanted), progress):
+        taker.take(name, partial(_unless_error, found))
     for record, raw in _in_flight(
         connection, _records_of(objects, names), lambda remote, batch: remote.get_many(batch)
     ):
@@ -137,25 +146,26 @@ def _in_flight(
     connection: Connection,
     items: Iterable[tuple[_Item, int]],
     call: Callable[[Remote, Sequence[_Item]], Sequence[_Value]],
-) -> Generator[tuple[_Item, _Value], None, None]:
+) -> Iterator[tuple[_Item, _Value]]:
     """Each item with what `call` gave for it, in order. Items come with their sizes, which bound the memory."""
     remote = connection.remote
     pending: deque[tuple[list[_Item], int, Future[Sequence[_Value]]]] = deque()
-    workers = ThreadPoolExecutor(remote.parallel_calls, "kcache-sync")
-    try:
-        for batch, size in _batches(items, remote.batch_size):
-            pending.append((batch, size, workers.submit(connection.call, partial(_swapped, call, batch))))
-            while len(pending) > 2 * remote.parallel_calls or sum(each[1] for each in pending) > _BYTES_IN_FLIGHT:
-                done, _, future = pending.popleft()
-                yield from zip(done, future.result(), strict=True)
-        for done, _, future in pending:
+
+    def work(batch: list[_Item], future: Future[Sequence[_Value]]) -> None:
+        try:
+            future.set_result(connection.call(lambda remote: call(remote, batch)))
+        except Exception as error:
+            future.set_exception(error)
+
+    for batch, size in _batches(items, remote.batch_size):
+        pending.append((batch, size, Future()))
+        # Not a pool, whose threads are waited for at exit, so that Ctrl-C would wait for the remote.
+        threading.Thread(target=work, args=(batch, pending[-1][2]), name="kcache-sync", daemon=True).start()
+        while len(pending) > remote.parallel_calls or sum(each[1] for each in pending) > _BYTES_IN_FLIGHT:
+            done, _, future = pending.popleft()
             yield from zip(done, future.result(), strict=True)
-    finally:
-        workers.shutdown(wait=False, cancel_futures=True)
-
-
-def _swapped(call: Callable[[Remote, Sequence[_Item]], _Value], batch: Sequence[_Item], remote: Remote) -> _Value:
-    return call(remote, batch)
+    for done, _, future in pending:
+        yield from zip(done, future.result(), strict=True)
 
 
 def _batches(items: Iterable[tuple[_Item, int]], most: int) -> Iterator[tuple[list[_Item], int]]:

@@ -191,21 +191,13 @@ def read_record(tree: Tree, record: str) -> tuple[str, list[Result]]:
         return "", []
 
 
-def take_tree(
-    taker: Intake, tree: Tree, names: Iterable[str] | None, progress: Progress | None, *, is_brought_in: bool
-) -> Listing:
+def take_tree(taker: Intake, tree: Tree, names: Iterable[str] | None, progress: Progress | None) -> Listing:
     """Copy entries of a directory or a ZIP file, with their relative paths, and then their records."""
-
-    def read(name: str) -> KernelPack:
-        pack = tree.pack(name)
-        pack._is_brought_in |= is_brought_in
-        return pack
-
     listing = tree.listing().whole()
     taker.result.problems |= {each.name: str(each.reason) for each in listing.unlisted}
     chosen = choose(dict.fromkeys(listing.names), names, tree.prefix.rstrip("/"))
     for name in shown(chosen, len(chosen), progress):
-        taker.take(name, partial(read, name), may_be_other_json=True)
+        taker.take(name, partial(tree.pack, name), may_be_other_json=True)
     for record in listing.records:
         taker.take_record(record, *read_record(tree, record))
     return listing

@@ -17,13 +17,18 @@ _MAX_REMEMBERED_FOLDERS = 16384
 class Tree(Files):
     """A directory. The path of an entry's JSON is `prefix`, its name and `.json`."""
 
+    # Whether somebody else may have written it, so that what its entries say of their origin counts for nothing.
+    is_brought_in = False
+
     def __init__(self, path: str) -> None:
         self.prefix = os.path.join(path, "")
         self._known: dict[str, tuple[tuple[int, int], list[str]]] = {}
 
     def pack(self, name: str) -> KernelPack:
         """Only an absent JSON is a FileNotFoundError."""
-        return read_pack(f"{self.prefix}{name}.json")
+        pack = read_pack(f"{self.prefix}{name}.json")
+        pack._is_brought_in = self.is_brought_in
+        return pack
 
     def listing(self) -> "Listing":
         from kernel_cache.store.scan import list_tree
@@ -70,10 +75,11 @@ def split_archive(path: str) -> tuple[str, str] | None:
     return None if os.path.isdir(file) else (file, rest)
 
 
-def open_tree(path: str) -> Tree:
+def open_tree(path: str, *, is_brought_in: bool = False) -> Tree:
     """Nothing is read yet."""
     if (parts := split_archive(path)) is None:
-        return Tree(path)
+        (tree := Tree(path)).is_brought_in = is_brought_in
+        return tree
     from kernel_cache.store.bundles.archive import Archive
 
     return Archive(*parts)

@@ -48,7 +48,7 @@ def write_bundle(path: str, compress: bool) -> Iterator[BundleWriter]:
     """The file appears whole and on disk when the block ends, or not at all."""
     target = os.path.realpath(path)
     if os.path.exists(target) and not (os.path.isfile(target) and _may_be_replaced(target)):
-        raise ArgumentError(f"{path}: is there already and is not a ZIP file, so it is not replaced")
+        raise ArgumentError(f"{path}: is there already, and is neither a bundle nor named *.zip, so it is not replaced")
     folder, name = os.path.split(target)
     draft = os.path.join(folder, f".{name[:100]}.{os.urandom(8).hex()}.tmp")
     try:
@@ -79,4 +79,6 @@ def write_bundle(path: str, compress: bool) -> Iterator[BundleWriter]:
 def _may_be_replaced(path: str) -> bool:
     """`kcache export add.c` with its FILE forgotten must not cost somebody a file."""
     with open(path, "rb") as file:
-        return file.read(2) in (b"", b"PK") or path.endswith(".zip")
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - TRAILER_BYTES, 0))
+        return not size or file.read().startswith(b"kcache index ") or path.endswith(".zip")

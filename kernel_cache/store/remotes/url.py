@@ -23,6 +23,8 @@ class RemoteUrl:
     """No message quotes the text, since a mistake in it may put the password anywhere."""
 
     def __init__(self, text: str) -> None:
+        if not text.strip().isprintable() or " " in text.strip():
+            raise ArgumentError("has a space or a control character; percent-encode it")
         try:
             parts = urlsplit(text.strip())
             self.port = parts.port
