@@ -10,6 +10,8 @@ from pathlib import Path
 
 from machine import describe_machine
 
+from kernel_cache.store.loans import loans
+
 PROGRAM = str(Path(__file__).parents[1] / "fixtures/triton/kernels.py")
 MANAGERS = {"stock": "triton.runtime.cache:FileCacheManager", "kcache": "kernel_cache.integrations.triton:CacheManager"}
 
@@ -26,6 +28,11 @@ def compare(label, unit, scale, rounds, run):
     print(f"{label}: {ours:,.0f} {unit}, stock {stock:,.0f} {unit}: {ours / stock:.2f}x")
 
 
+def first_hit(compile_kernel, kernel):
+    loans()._links.clear()  # as in a process that has not lent this entry yet
+    compile_kernel(kernel)
+
+
 if __name__ == "__main__":
     print(f"Warm Triton ({describe_machine()})")
     with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder:
@@ -38,7 +45,7 @@ if __name__ == "__main__":
                 "µs",
                 1e6 / 20,
                 25,
-                lambda kernel=kernel: [compile_kernel(kernel) for _ in range(20)],
+                lambda kernel=kernel: [first_hit(compile_kernel, kernel) for _ in range(20)],
             )
         compare(
             "a process with three kernels",

@@ -38,6 +38,10 @@ def exec_(directory: str | None, command: tuple[str, ...]) -> None:
         variables["KCACHE_DIR"] = str(settings.directory)
     if settings.sources.get("layers") == "KCACHE_LAYERS":
         variables["KCACHE_LAYERS"] = os.pathsep.join(settings.layers)
+    if os.path.isfile(key := os.environ.get("KCACHE_SIGNING_KEY", "")):
+        variables["KCACHE_SIGNING_KEY"] = os.path.abspath(key)
+    if settings.trusted_keys is not None:
+        variables["KCACHE_TRUSTED_KEYS"] = os.pathsep.join(settings.trusted_keys.keys)
     try:
         counts = tempfile.TemporaryDirectory(prefix="kcache-run-", ignore_cleanup_errors=True)
     except OSError:  # then the program runs uncounted
@@ -82,5 +86,6 @@ def _summary(totals: Mapping[str, int]) -> str:
     from kernel_cache.store.units import format_duration
 
     hits = sum(number for name, number in totals.items() if name.startswith("hits."))
-    saved = format_duration(totals.get("saved_ms", 0) / 1000)
-    return f"{count(hits, 'hit')}, {count(totals.get('builds', 0), 'build')}, {saved} saved"
+    saved = totals.get("saved_ms", 0) / 1000
+    time = "time saved unknown" if hits and not saved else f"{format_duration(saved)} saved"  # a bundle has no times
+    return f"{count(hits, 'hit')}, {count(totals.get('builds', 0), 'build')}, {time}"

@@ -10,6 +10,7 @@ from .targets import cache_path, complete_name, entries_at, find_pack, note_link
 
 if TYPE_CHECKING:
     from kernel_cache import KernelPack
+    from kernel_cache.pack.operator import Operator
     from kernel_cache.store.tree import Tree
 
 _MOST_ENTRIES_SHOWN = 12
@@ -17,16 +18,21 @@ _MOST_ENTRIES_SHOWN = 12
 
 @click.command()
 @click.argument("path", required=False, type=click.Path(readable=False))
+@click.option("--op", metavar="NAME", help="Only kernels of this operator.")
+@click.option("--dtype", metavar="DTYPE", help="Only those with a tensor of this dtype.")
+@click.option("--soc", metavar="CHIP", help="Only those for this chip, such as ascend910b or sm_90.")
+@click.option("--fusion-type", metavar="TYPE", help="Only those of this fusion type, such as elemwise.")
+@click.option("--pattern", metavar="PATTERN", help="Only those of this pattern, such as format_agnostic.")
 @json_option
 @click.pass_obj
-def ls(directory: str | None, path: str | None, as_json: bool) -> None:
+def ls(directory: str | None, /, path: str | None, as_json: bool, **filters: str | None) -> None:
     """List the kernels in a directory, a bundle or the cache.
 
     No binary is read: `kcache verify` checks those.
 
     \b
     Example:
-      kcache ls rank_0/kernel_meta
+      kcache ls rank_0/kernel_meta --op conv2d --dtype float16
     """
     from kernel_cache.store.tree import Tree
     from kernel_cache.store.units import format_size
@@ -42,8 +48,15 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
             problems = [str(verdict.reason) for verdict in listing.unlisted]
     rows = [row for name in names if (row := _summary(tree, name))]
     problems += [row["problem"] for row in rows if row["problem"]]
+    if is_filtered := any(value is not None for value in filters.values()):
+        rows = _matching(tree, [row for row in rows if not row["problem"]], filters)
     if as_json:
         print_json(rows)
+    elif rows and is_filtered:
+        for row in rows:
+            say(row["name"])
+            for operator in row["operators"]:
+                say(f"  {operator['summary']}")
     elif rows:
         cells = [
             (row["name"], "damaged", "", "")
@@ -53,11 +66,36 @@ def ls(directory: str | None, path: str | None, as_json: bool) -> None:
         ]
         print_table([("NAME", "DIALECT", "TARGET", "SIZE"), *cells], right=[3])
     elif not problems:
-        complain(f"there are no kernels in {path or root}")
+        complain(f"there are no {'such ' * is_filtered}kernels in {path or root}")
     for problem in problems:
         complain(problem)
     if problems:
         raise SystemExit(1)
+
+
+def _matching(tree: "Tree", rows: list[dict[str, Any]], filters: dict[str, Any]) -> list[dict[str, Any]]:
+    from kernel_cache.pack.enums import FusionType, OpPattern
+    from kernel_cache.pack.signature import dtype_name
+    from kernel_cache.store.selection import Query, read_operators
+
+    parsers = {"dtype": dtype_name, "fusion_type": FusionType.parse, "pattern": OpPattern.parse}
+    given: dict[str, Any] = {
+        name: parsers.get(name, str)(value) for name, value in filters.items() if value is not None
+    }
+    query = Query(**given, is_relocatable=None)
+    found = (
+        (row, [each.operator for each in read_operators(tree, row["name"]) if query.cost(each.operator)])
+        for row in rows
+    )
+    return [row | {"operators": list(map(_operator, operators))} for row, operators in found if operators]
+
+
+def _operator(operator: "Operator") -> dict[str, Any]:
+    from dataclasses import asdict
+
+    from kernel_cache.store.selection import summarise
+
+    return asdict(operator) | {"summary": summarise(operator)}
 
 
 def _target(row: dict[str, Any]) -> str:
@@ -143,10 +181,11 @@ def _describe(pack: "KernelPack") -> dict[str, Any]:
         "needs": asdict(info.needs),
         "workspaces": info.workspaces,
         "op_para_size": info.op_para_size,
-        "entries": [entry._asdict() for entry in info.entries],
+        "entries": [{"name": each.name, "tiling_key": each.tiling_key, "args": each.args} for each in info.entries],
         "symbols": None if symbols is None else sorted(symbols),
         "args": info.args,
         "tensors": [asdict(tensor) for tensor in tensors_of(parse_info(info_of(pack)), pack.metadata)],
+        "operators": list(map(_operator, pack.operators)),
         "files": {label: len(data) for label, data in pack.files.items()},
         "origin": member.get("origin"),
         "signed_by": sorted(signers_of(pack)),
@@ -170,6 +209,12 @@ def _print_description(report: dict[str, Any]) -> None:
         "sha256": report["sha256"],
         "origin": report["origin"],
         "signed by": " ".join(report["signed_by"]),
+        **{
+            label: report["operators"][0][key].replace("unknown", "").replace("common", "")
+            for label, key in (("fusion type", "fusion_type"), ("pattern", "pattern"))
+            if len(report["operators"]) == 1
+        },
+        "operator": len(report["operators"]) == 1 and report["operators"][0]["op"],
         "magic": report["magic"],
         "blocks": report["magic"] and supplied(report["block_dim"]),
         "grid": " x ".join(map(str, report["grid"] or ())),

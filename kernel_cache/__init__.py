@@ -15,10 +15,13 @@ if TYPE_CHECKING:
         LoadError,
         MissError,
         RemoteError,
+        SelectionError,
         UntrustedError,
     )
+    from kernel_cache.graph.graph import KernelGraph
+    from kernel_cache.graph.steps import GraphSteps
     from kernel_cache.manager import KernelManager
-    from kernel_cache.pack.enums import Dialect, KernelType, Processor
+    from kernel_cache.pack.enums import Dialect, FusionType, KernelType, OpPattern, Processor
     from kernel_cache.pack.json_info import KernelJsonInfo
     from kernel_cache.pack.pack import KernelPack
     from kernel_cache.runtime.context import DeviceContext, DeviceContextKey
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from kernel_cache.runtime.memory import Address
     from kernel_cache.runtime.stub import Stub
     from kernel_cache.source.kernel import Kernel
+    from kernel_cache.source.operands import KernelArgument, ScalarOperand, TensorOperand, TileOperand
     from kernel_cache.store.cache import KernelCache
     from kernel_cache.store.key import KernelKey
     from kernel_cache.store.meta import KernelMeta
@@ -46,9 +50,13 @@ __all__ = [
     "DeviceContextKey",
     "DeviceError",
     "Dialect",
+    "FusionType",
+    "GraphSteps",
     "Kernel",
+    "KernelArgument",
     "KernelCache",
     "KernelCacheError",
+    "KernelGraph",
     "KernelJsonInfo",
     "KernelKey",
     "KernelManager",
@@ -60,9 +68,14 @@ __all__ = [
     "LaunchOptions",
     "LoadError",
     "MissError",
+    "OpPattern",
     "Processor",
     "RemoteError",
+    "ScalarOperand",
+    "SelectionError",
     "Stub",
+    "TensorOperand",
+    "TileOperand",
     "UntrustedError",
     "get_device",
     "read_manifest",
@@ -79,10 +92,13 @@ _EXPORTS = {
         "LoadError",
         "MissError",
         "RemoteError",
+        "SelectionError",
         "UntrustedError",
     ),
+    "graph.graph": ("KernelGraph",),
+    "graph.steps": ("GraphSteps",),
     "manager": ("KernelManager",),
-    "pack.enums": ("Dialect", "KernelType", "Processor"),
+    "pack.enums": ("Dialect", "FusionType", "KernelType", "OpPattern", "Processor"),
     "pack.json_info": ("KernelJsonInfo",),
     "pack.pack": ("KernelPack",),
     "runtime.context": ("DeviceContext", "DeviceContextKey"),
@@ -94,6 +110,7 @@ _EXPORTS = {
     "runtime.memory": ("Address",),
     "runtime.stub": ("Stub",),
     "source.kernel": ("Kernel",),
+    "source.operands": ("KernelArgument", "ScalarOperand", "TensorOperand", "TileOperand"),
     "store.cache": ("KernelCache",),
     "store.key": ("KernelKey",),
     "store.meta": ("KernelMeta",),

@@ -71,6 +71,12 @@ class RemoteError(KernelCacheError):
     """A remote is down, slow, full or refusing. The message holds no credentials."""
 
 
+class SelectionError(KernelCacheError, LookupError):
+    """No kernel fits, or several do. The lines after the first say what there is."""
+
+    _kept_controls = "\n"
+
+
 class MissError(KernelCacheError):
     """A kernel is not in the cache, and compiling is turned off."""
 

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -62,7 +63,7 @@ class KernelManager:
         """
         if isinstance(pack, KernelPack) and not force_reload:
             point = _pick_entry(pack, entry)
-            stub = self._stubs.get((pack.sha256, point.name, point.args, _launch_metadata(pack)))
+            stub = self._stubs.get((pack.sha256, point.name, point[2:], _launch_metadata(pack)))
             if stub is not None:
                 return stub
         pack, module = self._prepare(pack, force_reload)
@@ -111,9 +112,10 @@ class KernelManager:
         if isinstance(source, Kernel):
             from kernel_cache.compiler.build import build_kernel
 
-            if not self.context.processor.admits(source.processor):
-                raise LoadError(f"{source.name}: is a kernel for {source.processor}, and this device is {self.context}")
-            pack, module = self._load_built(lambda: build_kernel(source, self.cache, self.context), reload)
+            kernel = source.for_device(self.context.processor)
+            if not self.context.processor.admits(kernel.processor):
+                raise LoadError(f"{kernel.name}: is a kernel for {kernel.processor}, and this device is {self.context}")
+            pack, module = self._load_built(lambda: build_kernel(kernel, self.cache, self.context), reload)
         elif not isinstance(source, KernelPack):
             raise ArgumentError(f"expected a KernelPack or a Kernel, not {type(source).__name__}")
         elif self.context.needs_linking(source):
@@ -162,12 +164,13 @@ class KernelManager:
         info, digest, launch = pack.json_info, pack.sha256, _launch_metadata(pack)
         stubs = []
         with self._lock, _naming(pack):
-            for name, _, args in points:
-                stub = self._stubs.get(key := (digest, name, args, launch))
+            for name, _, args, parameters in points:
+                stub = self._stubs.get(key := (digest, name, (args, parameters), launch))
                 if stub is None:
                     handle = self.context.find_function(module.handle, name)
+                    own = replace(info, parameters=parameters) if parameters else info
                     args = info.args if args is None else args
-                    stub = self._stubs[key] = Stub(next(self._ids), name, handle, args, info, module)
+                    stub = self._stubs[key] = Stub(next(self._ids), name, handle, args, own, module)
                 stubs.append(stub)
         return stubs
 
@@ -178,25 +181,10 @@ class KernelManager:
 
 
 def _pick_entry(pack: KernelPack, entry: str | int | None) -> EntryPoint:
-    points = pack.json_info.entries
-    if isinstance(entry, str):
-        return next((point for point in points if point.name == entry), EntryPoint(entry))
-    if entry is None:
-        if len(points) > 1:
-            listed = _first_few([point.name for point in points])
-            raise ArgumentError(f"{pack.name}: has {len(points)} entries, so choose one of: {listed}")
-        return points[0]
-    if not hasattr(entry, "__index__"):
-        raise ArgumentError(f"entry must be a function's name or a tiling key, not {type(entry).__name__}")
-    for point in points:
-        if point.tiling_key == int(entry):
-            return point
-    listed = _first_few([str(point.tiling_key) for point in points if point.tiling_key is not None])
-    raise ArgumentError(f"{pack.name}: has no tiling key {entry}; it has {listed or 'none'}")
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (", …" if len(names) > 5 else "")
+    try:
+        return pack.json_info.entry(entry)
+    except ArgumentError as error:
+        raise ArgumentError(f"{pack.name}: {error}") from None
 
 
 def _launch_metadata(pack: KernelPack) -> str:

@@ -76,7 +76,10 @@ def test_every_public_name_resolves():
     assert [getattr(kernel_cache, name).__name__ for name in kernel_cache.__all__] == kernel_cache.__all__
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/devices.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/library.md", *(f"docs/{name}.md" for name in ("devices", "operands", "graphs", "runtimes"))],
+)
 def test_python_examples_run(page, tmp_path, opencl):
     """A page's examples run in order, as one program."""
     for folder in ("fixtures", "kernel_meta"):

@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -17,6 +18,7 @@ from processes import PATIENCE, Child
 from support import FIXTURES, KCACHE
 
 from kernel_cache import KernelCache, MissError
+from kernel_cache.integrations.shared import default_cache
 
 PROGRAM = str(FIXTURES / "triton/kernels.py")
 SETTING = "kernel_cache.integrations.triton:CacheManager"
@@ -45,6 +47,7 @@ def manager_class(compile_kernel):
 
 
 def builds(root):
+    default_cache().flush()
     return KernelCache(root).stats()["builds"]
 
 
@@ -148,7 +151,22 @@ def test_dump_and_override_are_stock_and_an_override_is_not_stored(compile_kerne
         overriding.setenv("TRITON_KERNEL_OVERRIDE", "1")
         overriding.setenv("TRITON_ALWAYS_COMPILE", "1")
         assert "mul.f16" in compile_kernel("add").asm["ptx"].replace(".rn", "")
-    assert compile_kernel("add").asm["cubin"] == plain and builds(root) == 1
+    assert compile_kernel("add").asm["cubin"] == plain and builds(root) == 2
+    assert len(list(root.glob("*.json"))) == 1
+
+
+def test_ir_override_is_not_stored_and_always_compile_is_a_build(compile_kernel, root, monkeypatch):
+    import triton
+
+    kernel = compile_kernel("add")
+    for operation in ("sub.", "mul."):
+        Path("edited.ptx").write_text(re.sub(r"add\.(?=(rn\.)?f16)", operation, kernel.asm["ptx"]))
+        edited = triton.compile(kernel.src, kernel.metadata.target, {"ir_override": "edited.ptx"})
+        assert edited.asm["ptx"] == Path("edited.ptx").read_text()
+    assert compile_kernel("add").metadata_group == compile_kernel("add").metadata_group
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    compile_kernel("add")
+    assert builds(root) == 4
 
 
 def test_lone_files_are_cached(manager_class, root, tmp_path, need):

@@ -58,9 +58,9 @@ def build_batch(
     kernels: Sequence[Kernel], cache: KernelCache, options: Options, progress: Progress | None = None
 ) -> list[Outcome]:
     """One outcome per kernel, in order, then the link's. One failure does not stop the others."""
-    if options.link is not None:
-        _check_linkable(options.link, kernels)
     with options.builder(cache) as builder:
+        if options.link is not None:
+            _check_linkable(options.link, [builder.host.prepared(kernel) for kernel in kernels])
         outcomes = look_up(builder, kernels, options, options.link is not None)
         if not options.check:
             missing = [outcome for outcome in outcomes if outcome.status == "missing"]
@@ -74,7 +74,7 @@ def build_batch(
 
 def look_up(builder: Builder, kernels: Sequence[Kernel], options: Options, as_objects: bool) -> list[Outcome]:
     outcomes = []
-    for kernel in kernels:
+    for kernel in map(builder.host.prepared, kernels):
         outcomes.append(outcome := Outcome(kernel.name, kernel, as_objects and kernel.is_for_cpu))
         _plan(builder, outcome, partial(_job, builder, kernel, outcome.is_linked), options)
     return outcomes

@@ -95,6 +95,7 @@ class Builder:
 
     def _compile(self, job: Job, base: KernelKey, force: bool, may_retry: bool) -> Build:
         with open_scratch(job.name, job.root) as scratch:
+            job.prepare(scratch)
             version = job.version(scratch)
             started_ns, started = self.host.hashes.start_of_compile(), time.monotonic()
             output = job.compile(scratch)

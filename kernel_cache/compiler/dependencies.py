@@ -35,6 +35,7 @@ class Dependencies:
     def __init__(self, host: Host, root: str, prefix: str) -> None:
         self._host = host
         self._root = root
+        self.generated: dict[str, bytes] = {}
         self._prefix = prefix = prefix.rstrip("/") + "/"
         self._installed_folders = (
             "/usr/include/",
@@ -112,6 +113,8 @@ class Dependencies:
 
     def scanned(self, spelt: str) -> Scanned | None:
         """What the file includes; None if there is no such file."""
+        if spelt in self.generated:
+            return scan(self.generated[spelt])
         path = self.locate(spelt)
 
         def read() -> Scanned | None:

@@ -68,7 +68,7 @@ def _compiler_change(job: Job, before: str) -> str:
 def _why_never_cached(job: Job) -> list[str]:
     if isinstance(job, Toolchain):
         folders = include_folders([*job.include_flags(), *job.flags()[0]])
-        for header in reachable(in_project(job.kernel.source), folders, job.dependencies.scanned)[0]:
+        for header in reachable(job.source, folders, job.dependencies.scanned)[0]:
             found = None if header.startswith("/") else job.dependencies.scanned(header)
             if found and found.unkeyable:
                 return [f"it is never cached while {header.removeprefix(in_project(''))} {found.unkeyable}"]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernel_cache.compiler.hashes import FileHashes
+from kernel_cache.source.kernel import Kernel
 
 if TYPE_CHECKING:
     from kernel_cache.runtime.context import DeviceContext
@@ -27,6 +28,10 @@ class Host:
                     self._answers[question] = find_out()
         answer: _Value = self._answers[question]
         return answer
+
+    def prepared(self, kernel: Kernel) -> Kernel:
+        """A body with the code around it, in its own language or the device's."""
+        return kernel if kernel.body is None else kernel.for_device(self.device.processor if self.device else "cpu")
 
     def which(self, program: str) -> str | None:
         return self.once(("which", program), lambda: next(iter(find_programs(program)), None))

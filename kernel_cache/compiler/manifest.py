@@ -6,15 +6,11 @@ from typing import Any
 
 from kernel_cache.errors import ArgumentError, DamagedError, brief, explain_os_error, suggestion
 from kernel_cache.pack.files import read_toml
-from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.kernel import Kernel, KernelOptions
 from kernel_cache.source.variants import expand_variants
 
 DEFAULT_MANIFEST = "kernels.toml"
-_KERNEL_KEYS = (
-    *("name", "source", "entry", "args", "flags", "defines", "include_dirs", "compiler", "variants"),
-    *("arch", "output", "global_size", "local_size", "shared_memory", "clear"),
-    *("command", "inputs", "outputs", "env"),
-)
+_KERNEL_KEYS = ("name", "source", "body", "language", "variants", *KernelOptions.__annotations__)
 
 
 def manifest_path(path: str) -> str:
@@ -49,9 +45,15 @@ def _kernels(manifest: Mapping[str, Any], root: str) -> list[Kernel]:
     for number, table in enumerate(tables, 1):
         try:
             check_keys(table, _KERNEL_KEYS)
-            if "source" not in table and "source" not in defaults:
-                raise ArgumentError("has no source")
-            for variant in expand_variants({**defaults, **table}):
+            # Its own source or body takes the place of the default's, of either kind.
+            has_own = "source" in table or "body" in table
+            merged = {key: value for key, value in defaults.items() if not (has_own and key in ("source", "body"))}
+            merged |= table
+            if ("source" in merged) == ("body" in merged):
+                raise ArgumentError("has both a source and a body" if "body" in merged else "has no source")
+            if "language" in table and "source" in merged:
+                raise ArgumentError("language: a source file's is told by its suffix")
+            for variant in expand_variants(merged):
                 kernel = _kernel(variant, root)
                 if kernels.setdefault(kernel.name, kernel) is not kernel:
                     raise ArgumentError(f"an earlier kernel is named {kernel.name!r} too")
@@ -65,6 +67,11 @@ def _kernel(table: dict[str, Any], root: str) -> Kernel:
     for key in ("include_dirs", "inputs"):
         if isinstance(table.get(key), list):
             table[key] = [_with_slashes(path, root) for path in table[key]]
+    language = table.pop("language", None)
+    if "body" in table:
+        kernel = Kernel(language, root=root, **table)
+        kernel.arguments()  # so that a mistake shows with its place in the manifest
+        return kernel
     return Kernel.from_file(_with_slashes(table.pop("source"), root), root=root, **table)
 
 

@@ -24,7 +24,8 @@ from kernel_cache.store.key import KernelKey
 
 _SOURCE = "./<source>"
 _SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
-_INCLUDE_OPTION = r'(?<!\S)-I\s*(?:"[^"]*"|\S+)'
+# A folder on the include path, or else quoted text, which is left as it is.
+_INCLUDE_OPTION = r"""(?<!\S)-I\s*(?:"[^"]*"|[^\s"']+)|("[^"]*"|'[^']*')"""
 
 
 def build_program(
@@ -109,5 +110,6 @@ def _fields(context: Any, text: bytes, options: str | Sequence[str] | None) -> d
         starts = [(number, os.path.join(folder, "")) for number, folder in enumerate(folders)]
         return " ".join(f"{number}/{path[len(start) :]}" for number, start in starts if path.startswith(start)) or path
 
+    portable_options = re.sub(_INCLUDE_OPTION, lambda found: found[1] or "-I", os.fsdecode(spelt))
     files = {portable(path): digest for path, digest in hashes.items()}
-    return {"options": re.sub(_INCLUDE_OPTION, "-I", os.fsdecode(spelt)), "files": files, "variables": variables}
+    return {"options": portable_options, "files": files, "variables": variables}

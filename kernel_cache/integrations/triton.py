@@ -7,6 +7,7 @@ Triton makes a manager for each compile. It calls `get_group`, and on a miss `pu
 import json
 import os
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -39,11 +40,15 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
         self._cache = default_cache()
         self._written: dict[str, str] = {}
         self._is_compiling = False
+        self._started = time.monotonic()
         self._claim: Claim | None = None
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         key = self._key(filename, "group")
         self._is_compiling = True
+        if knobs.compilation.always_compile:
+            self._cache._arrivals.require_compiling(key.name)
+            return None
         pack = find_here(self._cache, key)
         if pack is None:
             from kernel_cache.store.claims import Claim
@@ -57,12 +62,14 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
     def put_group(self, filename: str, group: Mapping[str, str]) -> None:
         claim, self._claim = self._claim, None
         try:
-            # The key says nothing of an override, so its result would be a wrong hit for everybody else.
-            if not knobs.compilation.override and (pack := self._pack(filename, group)):
-                if claim is not None:
-                    claim.store(pack)
-                else:  # TRITON_ALWAYS_COMPILE
-                    self._cache.insert(self._key(filename, "group"), pack, replace=True)
+            pack = self._pack(filename, group)
+            # The key does not hold the text of an override, so its result would be a wrong hit for everybody else.
+            if pack is None or knobs.compilation.override or _described(pack.files.get(filename)).get("ir_override"):
+                self._cache._arrivals.count_build(time.monotonic() - self._started)
+            elif claim is not None:
+                claim.store(pack)
+            else:
+                self._replace(self._key(filename, "group"), pack)
         finally:
             if claim is not None:
                 claim.release()
@@ -79,14 +86,20 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         if not is_file_name(filename):
             raise ArgumentError(f"{filename!r} is not a plain file name")
-        self._written |= loans().write({filename: data if isinstance(data, bytes) else str(data).encode()})
+        self._written |= loans(self._cache.path).write(
+            {filename: data if isinstance(data, bytes) else str(data).encode()}
+        )
         if not self._is_compiling and (pack := self._pack(filename, {filename: self._written[filename]})):
-            self._cache.insert(self._key(filename, "file"), pack, replace=True)
+            self._replace(self._key(filename, "file"), pack)
         return self._written[filename]
 
     def __del__(self) -> None:
         if claim := vars(self).get("_claim"):
             claim.abandon()
+
+    def _replace(self, key: KernelKey, pack: KernelPack) -> None:
+        self._cache._arrivals.store_built(key, pack, time.monotonic() - self._started, replace=True)
+        self._cache._arrivals.settle(key.name)
 
     def _key(self, filename: str, kind: str) -> KernelKey:
         fields = {"triton": self.key, kind: filename}
@@ -99,7 +112,7 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
     def _lend(self, pack: KernelPack) -> dict[str, str]:
         binary_name = pack._document["triton_binary"]
         try:
-            return loans().lend(pack, binary_name)
+            return loans(self._cache.path).lend(pack, binary_name)
         except OSError as error:
             if pack._beside is not DISK or pack.path is None:
                 raise
@@ -114,12 +127,20 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
             return None
 
 
+def _described(text: bytes | None) -> dict[str, Any]:
+    """Triton's own JSON about a kernel."""
+    with suppress(ValueError):
+        if isinstance(described := json.loads(text or b""), dict):
+            return described
+    return {}
+
+
 def _pack_of(filename: str, files: dict[str, bytes]) -> KernelPack | None:
     if not files:
         return None
     name, backend, archs = filename, "", []
-    with suppress(ValueError, LookupError, TypeError):
-        described = json.loads(files[filename])
+    with suppress(LookupError, TypeError):
+        described = _described(files.get(filename))
         name, backend, arch = str(described["name"]), str(described["target"]["backend"]), described["target"]["arch"]
         archs = [f"sm_{arch}" if backend == "cuda" else str(arch)]
     binary_name = max(files, key=lambda each: (each.endswith(_BINARY_SUFFIXES), len(files[each])))

@@ -35,11 +35,12 @@ _SUFFIX_PROCESSORS = {
 
 
 class EntryPoint(NamedTuple):
-    """One function of a binary. Only in a linked library does each have `args` of its own."""
+    """One function of a binary. Only in a linked library does each have `args` and `parameters` of its own."""
 
     name: str
     tiling_key: int | None = None
     args: tuple[str, ...] | None = None
+    parameters: "tuple[InitialValue | None, ...]" = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,24 @@ class KernelJsonInfo:
         items = () if -1 in self.grid else tuple(map(int.__mul__, self.grid, self.block))
         return self.global_size or items, self.local_size or self.block
 
+    def entry(self, entry: str | int | None = None) -> EntryPoint:
+        """The function of this name or tiling key; by default the only one."""
+        points = self.entries
+        if isinstance(entry, str):
+            return next((point for point in points if point.name == entry), EntryPoint(entry))
+        if entry is None:
+            if len(points) > 1:
+                listed = _first_few([point.name for point in points])
+                raise ArgumentError(f"has {len(points)} entries, so choose one of: {listed}")
+            return points[0]
+        if not hasattr(entry, "__index__"):
+            raise ArgumentError(f"entry must be a function's name or a tiling key, not {type(entry).__name__}")
+        for point in points:
+            if point.tiling_key == int(entry):
+                return point
+        listed = _first_few([str(point.tiling_key) for point in points if point.tiling_key is not None])
+        raise ArgumentError(f"has no tiling key {entry}; it has {listed or 'none'}")
+
     @classmethod
     def parse(cls, metadata: Mapping[str, Any], path: str = "metadata") -> "KernelJsonInfo":
         """Read any dialect. `path` is the file to blame in a DamagedError."""
@@ -108,6 +127,10 @@ class KernelJsonInfo:
 
 class _BadValueError(Exception):
     pass
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (", …" if len(names) > 5 else "")
 
 
 def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
@@ -140,7 +163,7 @@ def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
         block_dim=_integer(document.get("blockDim"), "blockDim", default=1, least=-1),
         grid=_extent(document, "blockIdx") if is_grid else None,
         block=_extent(document, "threadIdx") if is_grid else None,
-        parameters=tuple(map(_initial_value, _typed(document, "parameters", list) or ())),
+        parameters=_parameters(document),
         workspaces=_workspaces(document),
         op_para_size=_integer(document.get("opParaSize"), "opParaSize", default=0),
         overflow_size=_integer(overflow.get("size"), "globalworkspace_spec_workspace.size", default=0),
@@ -192,9 +215,9 @@ def _kinds(dialect: Dialect, magic: str | None, recorded: object, suffix: str) -
 
 
 def _entries(document: Mapping[str, Any], kernel_name: str | None) -> tuple[EntryPoint, ...]:
-    own_args: dict[str, tuple[str, ...] | None] = {}
+    own: dict[str, tuple[Any, ...]] = {}
     for signature in _items(document.get(MEMBER, {}), "signatures", dict):
-        own_args |= dict.fromkeys(_items(signature, "entries", str), _args(signature))
+        own |= dict.fromkeys(_items(signature, "entries", str), (_args(signature), _parameters(signature)))
     prefix = f"{kernel_name}_"
     entries = []
     for item in _typed(document, "kernelList", list) or ():
@@ -202,16 +225,20 @@ def _entries(document: Mapping[str, Any], kernel_name: str | None) -> tuple[Entr
         if not name or not isinstance(name, str):
             raise _BadValueError(f"kernelList holds {brief(item)}, which has no kernelName")
         key = item.get("tilingKey")
-        if key is None and name.startswith(prefix) and name not in own_args:
+        if key is None and name.startswith(prefix) and name not in own:
             tail = name.removeprefix(prefix)
             key = tail if re.fullmatch(r"[0-9]{1,20}", tail) else None
         tiling_key = None if key is None else _integer(key, "tilingKey", default=0)
-        entries.append(EntryPoint(name, tiling_key, own_args.get(name)))
+        entries.append(EntryPoint(name, tiling_key, *own.get(name, ())))
     if entries:
         return tuple(entries)
     if kernel_name is None:
         raise _BadValueError("has no kernelName")
     return (EntryPoint(kernel_name),)
+
+
+def _parameters(owner: Mapping[str, Any]) -> tuple[InitialValue | None, ...]:
+    return tuple(map(_initial_value, _typed(owner, "parameters", list) or ()))
 
 
 def _args(owner: Mapping[str, Any]) -> tuple[str, ...] | None:

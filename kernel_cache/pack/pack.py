@@ -18,6 +18,7 @@ from kernel_cache.pack.seal import MEMBER, covered, seal
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kernel_cache.pack.json_info import KernelJsonInfo
+    from kernel_cache.pack.operator import Operator
 
 NO_FILES: Mapping[str, bytes] = MappingProxyType({})
 
@@ -194,6 +195,15 @@ class KernelPack:
             self._json_info = KernelJsonInfo.parse(self._document, self._path or self._name)
         return self._json_info
 
+    @property
+    def operators(self) -> "list[Operator]":
+        """What it implements: one operator, or in a linked library several, or none if nothing says."""
+        from kernel_cache.pack.operator import operators_of
+        from kernel_cache.pack.request import REQUEST_LABEL, info_of, parse_info
+
+        request = parse_info(self._files.get(REQUEST_LABEL) or info_of(self))
+        return operators_of(self._path or self._name, self._document, self.json_info, request)
+
     def __eq__(self, other: object) -> bool:
         """Equal packs hold the same kernel, wherever and under whichever name they are stored."""
         if not isinstance(other, KernelPack):
@@ -218,7 +228,12 @@ class KernelPack:
         info, member = self.json_info, self._member()
         launch: list[object] = [info.args, info.global_size, info.local_size, info.shared_memory]
         launch += [info.needs.cpu_features, info.needs.gpu_archs, info.needs.device]
-        content = [_as_meant(metadata), self._suffix, launch, member.get("signatures"), member.get("files")]
+        content = [
+            _as_meant(metadata),
+            self._suffix,
+            launch,
+            *map(member.get, ("signatures", "files", "operator", "operators")),
+        ]
         return encode(content, whole_floats_as_integers=True)
 
     def _member(self) -> Mapping[str, Any]:

@@ -23,8 +23,10 @@ class Tensor:
     direction: str
     name: str
     dtype: str
-    shape: tuple[int, ...] | None
+    shape: tuple[int | str, ...] | None
     format: str | None
+    is_optional: bool = False
+    is_format_agnostic: bool = False
 
 
 def info_path(json_path: str) -> str:
@@ -48,7 +50,7 @@ def info_of(pack: KernelPack) -> bytes | None:
 def parse_info(text: bytes | None) -> Mapping[str, Any]:
     """Empty if there is none to read."""
     with suppress(DamagedError):
-        return _mapping(parse_json(text or b"{}", ""))
+        return as_mapping(parse_json(text or b"{}", ""))
     return {}
 
 
@@ -66,8 +68,8 @@ def has_our_info(base: str, files: Files = DISK) -> bool:
 
 def tensors_of(info: Mapping[str, Any], metadata: Mapping[str, Any]) -> list[Tensor]:
     """The kernel's inputs, then its outputs. Optional tensors that were left out are not listed."""
-    graph = _mapping(info.get("job_content") or info.get("fusion_op"))
-    operator = _mapping(metadata.get("supportInfo") or info.get("op_info"))
+    graph = as_mapping(info.get("job_content") or info.get("fusion_op"))
+    operator = as_mapping(metadata.get("supportInfo") or info.get("op_info"))
     if operator:
         inputs, outputs = operator.get("inputs"), operator.get("outputs")
     elif graph:
@@ -82,15 +84,10 @@ def akg_args(info: Mapping[str, Any], kernel_name: str, workspaces: tuple[int, .
     if not kernel_name.startswith(f"{info.get('op')}_kernel"):
         return None
     tensors = tensors_of(info, {})
-    described = [*_descriptions(info.get("input_desc")), *_descriptions(info.get("output_desc"))]
+    described = [*descriptions(info.get("input_desc")), *descriptions(info.get("output_desc"))]
     if not tensors or len(tensors) != len(described):
         return None
-    assigned = [
-        target.name
-        for operator in _descriptions(info.get("op_desc"))
-        if operator.get("name") in ("Assign", "InplaceAssign")
-        for target in list(_tensors("in", operator.get("input_desc")))[:1]
-    ]
+    assigned = assigned_inputs(info)
     args = []
     for tensor in tensors:
         if tensor.shape is None:
@@ -104,32 +101,43 @@ def akg_args(info: Mapping[str, Any], kernel_name: str, workspaces: tuple[int, .
         return None
 
 
+def assigned_inputs(info: Mapping[str, Any]) -> list[str]:
+    return [
+        target.name
+        for operator in descriptions(info.get("op_desc"))
+        if operator.get("name") in ("Assign", "InplaceAssign")
+        for target in list(_tensors("in", operator.get("input_desc")))[:1]
+    ]
+
+
 def akg_cpu_features(info: Mapping[str, Any]) -> tuple[str, ...]:
-    target = _mapping(info.get("target_info"))
+    target = as_mapping(info.get("target_info"))
     return tuple(sorted({each for key in ("cpu", "feature") for each in _AKG_FEATURES.get(str(target.get(key)), ())}))
 
 
 def _graph_edges(graph: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
     """A TBE graph's inputs are its `Data` nodes; its outputs are the results that no node consumes."""
-    nodes = list(_descriptions(graph.get("op_list")))
+    nodes = list(descriptions(graph.get("op_list")))
     operators = [node for node in nodes if node.get("type") != "Data"]
-    consumed = [edge.get("name") for node in operators for edge in _descriptions(node.get("input_desc"))]
+    consumed = [edge.get("name") for node in operators for edge in descriptions(node.get("input_desc"))]
     outputs = [
         edge
         for node in operators
-        for edge in _descriptions(node.get("output_desc"))
+        for edge in descriptions(node.get("output_desc"))
         if node is operators[-1] or edge.get("name") not in consumed
     ]
     return [node.get("output_desc") for node in nodes if node.get("type") == "Data"], outputs
 
 
-def _tensors(direction: str, descriptions: object) -> Iterator[Tensor]:
-    for item in _descriptions(descriptions):
+def _tensors(direction: str, listed: object) -> Iterator[Tensor]:
+    for item in descriptions(listed):
         dtype = item.get("dtype") or item.get("data_type")
         if isinstance(dtype, str) and item.get("valid") is not False:
             name = str(item.get("tensor_name") or item.get("name") or "")
             layout = item.get("format")
-            yield Tensor(direction, name, dtype, _shape(item.get("shape")), str(layout) if layout else None)
+            # A `.info` describes one call, so a tensor that is there is not optional.
+            traits = (item.get("paramType") == "optional", item.get("format_match_mode") == "FormatAgnostic")
+            yield Tensor(direction, name, dtype, _shape(item.get("shape")), str(layout) if layout else None, *traits)
 
 
 def _shape(value: object) -> tuple[int, ...] | None:
@@ -139,13 +147,13 @@ def _shape(value: object) -> tuple[int, ...] | None:
     return None
 
 
-def _descriptions(value: object) -> Iterator[Mapping[str, Any]]:
+def descriptions(value: object) -> Iterator[Mapping[str, Any]]:
     if isinstance(value, dict):
         yield value
     elif isinstance(value, list):
         for item in value:
-            yield from _descriptions(item)
+            yield from descriptions(item)
 
 
-def _mapping(value: object) -> Mapping[str, Any]:
+def as_mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}

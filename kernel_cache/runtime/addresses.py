@@ -6,7 +6,7 @@ from typing import Any
 from kernel_cache.errors import ArgumentError, suggestion
 from kernel_cache.pack.signature import Argument, Signature
 from kernel_cache.runtime.memory import Address
-from kernel_cache.runtime.scalars import bind_scalars
+from kernel_cache.runtime.scalars import bind_scalars, component_value
 
 Scalars = Mapping[str, int | float]
 
@@ -54,6 +54,11 @@ def order_arguments(
             if address.size < (needed := argument.bytes_for(sizes)):
                 raise ArgumentError(f"argument {argument.name!r} has {address.size:,} bytes, and needs {needed:,}")
             values[argument.name] = address.addr
+    for argument in signature.components:
+        tensor = next(
+            each for each in signature.arguments if argument.component and each.name == argument.component.tensor
+        )
+        values[argument.name] = component_value(argument, tensor, tensor.shape_for(sizes))
     return [values[argument.name] for argument in signature.arguments]
 
 

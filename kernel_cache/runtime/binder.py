@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from kernel_cache.errors import ArgumentError, suggestion
 from kernel_cache.pack.signature import Argument, Signature
-from kernel_cache.runtime.scalars import bind_scalars, checked_scalar
+from kernel_cache.runtime.scalars import bind_scalars, checked_scalar, component_value
 
 _MOST_LAYOUTS = 256
 
@@ -15,7 +15,7 @@ _Slot = tuple[int, Argument]
 
 
 class Arrays(Protocol):
-    """Where a call's tensors are. Both methods return something with a `shape`, and its address."""
+    """Where a call's tensors are. Both methods return something with a `shape` and `strides`, and its address."""
 
     def take(self, argument: Argument, value: Any) -> tuple[Any, int]: ...
 
@@ -36,6 +36,11 @@ class Binder:
         self._signature = signature
         self._slots = {argument.name: (index, argument) for index, argument in enumerate(signature.arguments)}
         self._passed = [self._slots[argument.name] for argument in signature.passed]
+        self._components = [
+            (index, each, self._slots[each.component.tensor][0])
+            for index, each in self._slots.values()
+            if each.component
+        ]
         self._blank: list[Any] = [None] * len(signature.arguments)
         # A job calls a kernel with few different shapes, so each combination is checked once.
         self._layouts: dict[tuple[Any, ...], Layout] = {}
@@ -64,6 +69,11 @@ class Binder:
             values[index] = number
         for index, argument, shape in layout.to_make:
             tensors[index], values[index] = arrays.make(argument, shape)
+        for index, argument, owner in self._components:
+            tensor = tensors[owner]
+            values[index] = component_value(
+                argument, self._signature.arguments[owner], tensor.shape, tensor.strides, getattr(tensor, "offset", 0)
+            )
         return values, tensors, layout
 
     def _by_name(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[_Slot], list[Any]]:
@@ -73,8 +83,8 @@ class Binder:
         taken = [index for index, _ in slots]
         for name, value in keywords.items():
             slot = self._slots.get(name)
-            if slot is None:
-                raise ArgumentError(f"has no argument {name!r}{suggestion(name, self._slots)}")
+            if slot is None or slot[1].component:
+                raise ArgumentError(f"has no argument {name!r}{suggestion(name, self._slots.keys() - {name})}")
             if slot[0] in taken:
                 raise ArgumentError(f"argument {name!r} is given twice")
             if value is not None or slot[1].direction not in ("out", "work"):
@@ -93,7 +103,7 @@ class Binder:
         signature = self._signature
         symbols: dict[str, int] = {}
         for argument in signature.inputs:
-            _check_shape(argument, tensors[self._slots[argument.name][0]].shape, symbols)
+            check_shape(argument, tensors[self._slots[argument.name][0]].shape, symbols)
         scalars = [self._slots[argument.name] for argument in signature.scalars]
         given = {argument.name: values[index] for index, argument in scalars if values[index] is not None}
         numbers = bind_scalars(signature, given, symbols)
@@ -103,14 +113,14 @@ class Binder:
             if tensors[index] is None:
                 to_make.append((index, argument, argument.shape_for(symbols)))
             else:
-                _check_shape(argument, tensors[index].shape, symbols)
+                check_shape(argument, tensors[index].shape, symbols)
         if len(self._layouts) >= _MOST_LAYOUTS:
             self._layouts.clear()
         layout = self._layouts[key] = Layout(symbols, filled_in, to_make)
         return layout
 
 
-def _check_shape(argument: Argument, shape: tuple[int, ...], symbols: dict[str, int]) -> None:
+def check_shape(argument: Argument, shape: tuple[int, ...], symbols: dict[str, int]) -> None:
     if len(shape) != len(argument.shape) or any(
         size != (symbols.setdefault(expected, size) if isinstance(expected, str) else expected)
         for size, expected in zip(shape, argument.shape, strict=True)

@@ -5,6 +5,8 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from kernel_cache.errors import ArgumentError
+from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.signature import Signature
 from kernel_cache.runtime.binder import Binder, Layout
 from kernel_cache.runtime.context import DeviceContext, Launcher
@@ -39,6 +41,8 @@ class Calls:
         )
         # The CPU reads no option, and there a call's own cost matters.
         self._is_plain = context.key.device_name == "cpu"
+        if context.processor is not Processor.OPENCL and any(each.storage == "image" for each in signature.arguments):
+            raise ArgumentError(f"takes an image, which {context.key} does not have")
 
     def run(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if self._is_plain and not self._filled:
@@ -49,7 +53,7 @@ class Calls:
         with Staging(self._context, stream) as staging:
             values, tensors, layout = self._binder.bind(args, keywords, staging)
             options = self._resolved(values, layout, stream)
-            for fill in self._fills(values, layout, stream):
+            for fill in self._fills(values, tensors, layout, stream):
                 fill()
             self._launcher(values, options)
             staging.finish()
@@ -61,25 +65,21 @@ class Calls:
         """The launch, its outputs, and what it needs kept alive."""
         stream = self._context.native_stream(self._options.stream)
         values, tensors, layout = self._binder.bind(args, keywords, Staging(self._context, stream, copies=False))
-        launch = self._context.bind_launch(stub, self._signature, values, self._resolved(values, layout, stream))
+        options, fills = self._resolved(values, layout, stream), self._fills(values, tensors, layout, stream)
         outputs = self._outputs([staged and staged.array for staged in tensors])
-        checks = [] if self._context.shares_host_memory else [self._context._guard(stream)]
-        return in_turn([*checks, *self._fills(values, layout, stream), launch]), outputs, tensors
+        return self._context._bind(stub, self._signature, values, options, fills), outputs, tensors
 
     def _resolved(self, values: Sequence[Any], layout: Layout, stream: Any) -> LaunchOptions:
         named = {argument.name: value for argument, value in zip(self._signature.arguments, values, strict=True)}
         return self._options.resolved(named | layout.symbols, stream)
 
-    def _fills(self, values: Sequence[Any], layout: Layout, stream: Any) -> list[Callable[[], object]]:
+    def _fills(
+        self, values: Sequence[Any], tensors: Sequence[Any], layout: Layout, stream: Any
+    ) -> list[Callable[[], object]]:
+        for index, argument, _ in self._filled:
+            if not tensors[index].is_dense:
+                raise ArgumentError(f"argument {argument.name!r} is cleared before the launch, so it cannot be a view")
         return [
             partial(self._context.fill, Address(values[index], argument.bytes_for(layout.symbols)), pattern, stream)
             for index, argument, pattern in self._filled
         ]
-
-
-def in_turn(steps: Sequence[Callable[[], object]]) -> Callable[[], object]:
-    def run() -> None:
-        for step in steps:
-            step()
-
-    return steps[0] if len(steps) == 1 else run

@@ -68,6 +68,8 @@ class DeviceContext(DeviceMemory):
     shares_host_memory = False
     # The DLPack device types of arrays in this device's memory.
     dlpack_devices: tuple[int, ...] = ()
+    # A subclass of GraphSteps, if this device prepares graphs in its own way.
+    graph_steps: Any = None
 
     def __init__(self, key: DeviceContextKey, context: Any = None, stream: Any = None) -> None:
         super().__init__()
@@ -255,16 +257,26 @@ class DeviceContext(DeviceMemory):
         if not cls.shares_host_memory and _driver_owners.setdefault(cls, os.getpid()) != os.getpid():
             raise DeviceError("this device's driver was used before a fork, which drivers do not survive; use 'spawn'")
 
-    def _guard(self, stream: Any) -> Callable[[], None]:
-        """A check that a native stream can still be used."""
-        is_ours = any(stream == own for own in self._streams)
+    def _bind(
+        self,
+        stub: Stub,
+        signature: Signature | None,
+        values: Sequence[Any],
+        options: LaunchOptions,
+        fills: Sequence[Callable[[], object]],
+    ) -> Callable[[], object]:
+        """The fills and then the launch, with the checks that can only be made then."""
+        launch, is_stream_ours = self.bind_launch(stub, signature, values, options), options.stream in self._streams
 
-        def check() -> None:
+        def run() -> None:
             self.initialize()
-            if is_ours and stream not in self._streams:
+            if is_stream_ours and options.stream not in self._streams:
                 raise ArgumentError(f"its stream on {self.key} has been destroyed")
+            for fill in fills:
+                fill()
+            launch()
 
-        return check
+        return launch if self.shares_host_memory and not fills else run
 
     def _release_with(self, holder: object, release: Callable[[], None]) -> None:
         """Keep the device open until `holder` is dropped, and call `release` then."""

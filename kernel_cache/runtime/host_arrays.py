@@ -68,7 +68,7 @@ class HostArrays:
         flags = array.flags
         if flags.carray and argument.dtype in _DTYPES:
             return array, addressof(_start_of(array))  # type: ignore[arg-type]
-        check_memory(argument, flags.c_contiguous, flags.aligned, flags.writeable)
+        check_memory(argument, argument.takes_layout(array.shape, array.strides), flags.aligned, flags.writeable)
         return array, array.ctypes.data
 
     def make(self, argument: Argument, shape: tuple[int, ...]) -> tuple[Array, int]:
@@ -79,7 +79,8 @@ class HostArrays:
 def check_memory(argument: Argument, is_contiguous: bool, is_aligned: bool, is_writable: bool) -> None:
     name = argument.name
     if not is_contiguous:
-        raise ArgumentError(f"argument {name!r} is not C-contiguous; pass a contiguous copy")
+        wanted = "dense in the axes whose strides its kernel does not use" if argument.free_axes else "C-contiguous"
+        raise ArgumentError(f"argument {name!r} is not {wanted}; pass a contiguous copy")
     if not is_aligned:
         raise ArgumentError(f"argument {name!r} is not aligned for {argument.dtype}; pass a copy")
     if argument.direction != "in" and not is_writable:

@@ -80,9 +80,24 @@ class KernelMod:
         stub = self.stub
         with self._naming():
             launch, outputs, held = self._calls.bind(stub, args, keywords)
-        bound = BoundLaunch(launch)
-        bound.outputs, bound._held = outputs, (stub, held)
-        return bound
+        return _bound(launch, outputs, (stub, held))
+
+    def bind_addresses(
+        self,
+        inputs: Sequence[Address],
+        workspaces: Sequence[Address],
+        outputs: Sequence[Address],
+        stream: Any = None,
+        *,
+        scalars: Scalars | None = None,
+        **options: Any,
+    ) -> "BoundLaunch":
+        """Like `bind`, with the arguments of `launch`. The buffers must outlive it."""
+        stub = self.stub
+        with self._naming():
+            values, resolved, fills = self._prepare(inputs, workspaces, outputs, stream, scalars, options)
+            launch = self.context._bind(stub, self.signature, values, resolved, fills)
+        return _bound(launch, list(outputs), stub)
 
     def launch(
         self,
@@ -204,6 +219,12 @@ class BoundLaunch(partial[Any]):
 
     outputs: Any
     _held: object
+
+
+def _bound(launch: Callable[[], object], outputs: Any, held: object) -> BoundLaunch:
+    bound = BoundLaunch(launch)
+    bound.outputs, bound._held = outputs, held
+    return bound
 
 
 def _static_sizes(arguments: Sequence[Argument]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from math import prod
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief, suggestion
@@ -53,7 +54,9 @@ class LaunchOptions:
         """With the value in `sizes` for each name."""
 
         def number(size: int | str, what: str, least: int) -> int:
-            value = sizes.get(size) if isinstance(size, str) else size
+            factors: list[Any] = [int(each) if each.isdecimal() else sizes.get(each) for each in str(size).split("*")]
+            # Of a product, one factor that is too small is the one to blame.
+            value = None if None in factors else min(factors) if min(factors) < 0 else prod(factors)
             if value is None or value < least:
                 cause = "is not among its args" if value is None else f"is {value}"
                 raise ArgumentError(f"{what} needs numbers from {least} up, and {brief(size)} {cause}")

@@ -10,7 +10,7 @@ from typing import Any
 from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, install_advice
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.signature import Argument, Signature
 from kernel_cache.pack.symbols import describe_missing_function
 from kernel_cache.runtime import dlpack
 from kernel_cache.runtime.context import DeviceContext, Launcher
@@ -24,6 +24,7 @@ from kernel_cache.runtime.stub import Stub
 try:
     import pyopencl as cl
 
+    from kernel_cache.runtime import opencl_images as images
     from kernel_cache.runtime.opencl_kernel import OpenClKernel, check
 except ImportError as error:
     raise DeviceError(install_advice("pyopencl", "opencl")) from error
@@ -156,6 +157,25 @@ class OpenClContext(DeviceContext):
         is_writable = buffer is None or not buffer.flags & cl.mem_flags.READ_ONLY
         addr, offset = (0, 0) if buffer is None else (buffer.int_ptr, array.offset)
         return DeviceView(array, addr, array.shape, str(array.dtype), array.strides, offset, is_writable)
+
+    def stage_image(
+        self, argument: Argument, value: Any, shape: tuple[int, ...], stream: Any
+    ) -> tuple[Any, tuple[int, ...]]:
+        """The image that `value` is, or a new one with the contents of that host array, or of `shape`."""
+        with _driver_errors():
+            if isinstance(value, cl.Image):
+                return value, images.image_shape(stream, argument, value)
+            image = images.new_image(stream, argument, shape)
+            if value is not None:
+                images.copy_image(stream, image, value)
+        return image, shape
+
+    def fetch_image(self, array: Any, image: Any, stream: Any) -> None:
+        with _driver_errors():
+            images.copy_image(stream, array, image)
+
+    def is_image(self, value: Any) -> bool:
+        return isinstance(value, cl.Image)
 
     def check(self, pack: KernelPack) -> None:
         super().check(pack)

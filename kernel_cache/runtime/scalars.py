@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief
-from kernel_cache.pack.signature import INTEGER_RANGES, Argument, Signature
+from kernel_cache.pack.signature import INTEGER_RANGES, ITEM_SIZES, Argument, Signature, dense_strides
 
 STRUCT_CODES = {
     **dict(zip(("int8", "int16", "int32", "int64"), "bhiq", strict=True)),
@@ -30,6 +30,26 @@ def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[s
             if symbols.setdefault(name, int(value)) != value:
                 raise ArgumentError(f"argument {name!r} is {value}, but the inputs' shapes give {symbols[name]}")
     return values
+
+
+def component_value(
+    argument: Argument,
+    tensor: Argument,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    offset: int = 0,
+) -> int | float:
+    """`strides` and `offset` are in bytes. With no strides, the tensor is C-contiguous."""
+    assert argument.component is not None
+    _, kind, axis = argument.component
+    item_size = ITEM_SIZES[tensor.dtype]
+    if axis is None:
+        return checked_scalar(argument, offset // item_size)
+    if kind == "dim":
+        return checked_scalar(argument, shape[axis])
+    if strides is None:
+        return checked_scalar(argument, dense_strides(shape)[axis])
+    return checked_scalar(argument, strides[axis] // item_size)
 
 
 def checked_scalar(argument: Argument, value: Any) -> int | float:

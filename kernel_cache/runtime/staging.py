@@ -1,9 +1,13 @@
 """Getting the tensors of one call to where the device can use them."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from kernel_cache.errors import ArgumentError
 from kernel_cache.pack.signature import ITEM_SIZES, Argument
@@ -17,11 +21,17 @@ _HOST = HostArrays()
 
 @dataclass(frozen=True, slots=True)
 class Staged:
-    """A tensor as its caller knows it, and what must stay alive while the kernel uses it."""
+    """A tensor as its caller knows it, and as the kernel finds it. `held` must live while the kernel runs."""
 
     array: Any
     shape: tuple[int, ...]
     held: object = None
+    strides: tuple[int, ...] | None = None  # in bytes, like the offset; None if it is C-contiguous
+    offset: int = 0
+
+    @property
+    def is_dense(self) -> bool:
+        return self.strides is None and not self.offset
 
 
 class Staging:
@@ -36,8 +46,8 @@ class Staging:
         self._copies = copies
         self._is_on_device = not copies
         self._buffers = ExitStack()
-        self._to_fetch: list[tuple[Array, Address]] = []
-        self._copied: dict[tuple[int, int], Address] = {}
+        self._fetches: list[Callable[[], object]] = []
+        self._copied: dict[tuple[object, ...], Address] = {}
 
     def __enter__(self) -> "Staging":
         return self
@@ -48,49 +58,94 @@ class Staging:
     def take(self, argument: Argument, value: Any) -> tuple[Staged, int]:
         if self._context.shares_host_memory:
             return _in_place(*_HOST.take(argument, value))
+        if argument.storage == "image":
+            return self._take_image(argument, value)
         try:
             view = self._context.view_of(value, self._stream)
-            if view is None and not self._copies:
-                raise ArgumentError(f"must be on {self._context.key} to be bound; copy it there with to_device()")
-            if view is not None and view.dtype != argument.dtype:
+            if view is None:
+                self._require_copies()
+            elif view.dtype != argument.dtype:
                 raise ArgumentError(f"has dtype {view.dtype}, expected {argument.dtype}")
-            addr, alive = (0, None) if view is None else start_of(self._context, view)
+            else:
+                addr, alive = (view.addr, None) if argument.has_offset else start_of(self._context, view)
         except ArgumentError as error:
             raise ArgumentError(f"argument {argument.name!r} {error}") from None
         if view is None:
             return self._copy_in(argument, *_HOST.take(argument, value))
-        is_aligned = addr % min(ITEM_SIZES[view.dtype], 8) == 0
-        check_memory(argument, view.is_contiguous, is_aligned, view.is_writable)
+        offset, item_size = view.offset * argument.has_offset, ITEM_SIZES[view.dtype]
+        strides = None if view.is_contiguous else view.strides
+        is_aligned = addr % min(item_size, 8) == 0 and offset % item_size == 0
+        check_memory(
+            argument, strides is None or argument.takes_layout(view.shape, strides), is_aligned, view.is_writable
+        )
         self._is_on_device = True
-        return Staged(value, view.shape, (view, alive)), addr
+        return Staged(value, view.shape, (view, alive), strides, offset), addr
 
     def make(self, argument: Argument, shape: tuple[int, ...]) -> tuple[Staged, int]:
         if self._context.shares_host_memory:
             return _in_place(*_HOST.make(argument, shape))
         if argument.direction == "work" and self._copies:
             return Staged(None, shape), self._allocate(prod(shape) * ITEM_SIZES[argument.dtype]).addr
+        if argument.storage == "image":
+            return self._stage_image(
+                argument, None if self._is_on_device else _HOST.make(argument, shape)[0], None, shape
+            )
         if self._is_on_device:
             return self.take(argument, self._context.empty(shape, argument.dtype, self._stream))
         array, _ = _HOST.make(argument, shape)
-        self._to_fetch.append((array, buffer := self._allocate(array.nbytes)))
+        buffer = self._allocate(array.nbytes)
+        self._fetch_later(array, partial(self._context.copy_into, address=buffer, stream=self._stream))
         return Staged(array, shape), buffer.addr
 
     def finish(self) -> None:
         """Wait for the kernel, and copy what it wrote to the host's arrays."""
         self._context.sync_stream(self._stream)
-        for array, buffer in self._to_fetch:
-            self._context.copy_into(array, buffer, self._stream)
+        for fetch in self._fetches:
+            fetch()
+
+    def _require_copies(self) -> None:
+        if not self._copies:
+            raise ArgumentError(f"must be on {self._context.key} to be bound; copy it there with to_device()")
 
     def _copy_in(self, argument: Argument, array: Array, host_addr: int) -> tuple[Staged, int]:
         # An array that is passed twice is one buffer, as on the CPU. An output that the caller supplies is
         # copied in too, so that what the kernel does not write stays as it was.
-        buffer = self._copied.get((host_addr, array.nbytes))
+        place = (host_addr, array.nbytes, None if array.flags.c_contiguous else (array.shape, array.strides))
+        buffer = self._copied.get(place)
         if buffer is None:
-            buffer = self._copied[host_addr, array.nbytes] = self._allocate(array.nbytes)
-            self._context.copy_to_device(buffer, array, self._stream)
+            buffer = self._copied[place] = self._allocate(array.nbytes)
+            self._context.copy_to_device(buffer, np.ascontiguousarray(array), self._stream)
         if argument.direction != "in":
-            self._to_fetch.append((array, buffer))
+            self._fetch_later(array, partial(self._context.copy_into, address=buffer, stream=self._stream))
         return Staged(array, array.shape), buffer.addr
+
+    def _take_image(self, argument: Argument, value: Any) -> tuple[Staged, int]:
+        opencl: Any = self._context
+        if opencl.is_image(value):
+            self._is_on_device = True
+            return self._stage_image(argument, None, value, ())
+        if not self._copies or self._context.view_of(value, self._stream) is not None:
+            raise ArgumentError(
+                f"argument {argument.name!r} must be a pyopencl.Image{', or on the host' * self._copies}"
+            )
+        array, _ = _HOST.take(replace(argument, free_axes=tuple(range(len(argument.shape)))), value)
+        return self._stage_image(argument, array, np.ascontiguousarray(array), array.shape)
+
+    def _stage_image(
+        self, argument: Argument, array: Array | None, contents: Any, shape: tuple[int, ...]
+    ) -> tuple[Staged, int]:
+        opencl: Any = self._context
+        image, shape = opencl.stage_image(argument, contents, shape, self._stream)
+        if array is not None and argument.direction != "in":
+            self._fetch_later(array, partial(opencl.fetch_image, image=image, stream=self._stream))
+        return Staged(image if array is None else array, shape, image), image.int_ptr
+
+    def _fetch_later(self, array: Array, fetch_into: Callable[[Array], object]) -> None:
+        def through_a_copy() -> None:
+            fetch_into(packed := np.empty(array.shape, array.dtype))
+            array[...] = packed
+
+        self._fetches.append(partial(fetch_into, array) if array.flags.c_contiguous else through_a_copy)
 
     def _allocate(self, size: int) -> Address:
         """Off the context's books, so that another thread's `close` does not take it from a running kernel."""
@@ -102,4 +157,4 @@ class Staging:
 
 
 def _in_place(array: Array, addr: int) -> tuple[Staged, int]:
-    return Staged(array, array.shape), addr
+    return Staged(array, array.shape, None, None if array.flags.c_contiguous else array.strides), addr

@@ -1,88 +1,115 @@
-"""Kernel: a source file, and how to compile and call it."""
+"""Kernel: a source file or a body, and how to compile and call it."""
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
-from kernel_cache.errors import ArgumentError, brief
+from kernel_cache.errors import ArgumentError, brief, suggestion
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.names import check_stem
-from kernel_cache.pack.signature import parse_signature
+from kernel_cache.pack.signature import parse_argument, parse_signature
 from kernel_cache.source import options
+from kernel_cache.source.paths import Paths
 from kernel_cache.source.template import placeholders
+
+if TYPE_CHECKING:
+    from kernel_cache.source.operands import KernelArgument, Operand
 
 LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".C": "c++", ".cu": "cuda", ".cl": "opencl"}
 _PROCESSORS = {"c": Processor.CPU, "c++": Processor.CPU, "cuda": Processor.CUDA, "opencl": Processor.OPENCL}
+_BODY_LANGUAGES = {Processor.CPU: "c", Processor.OPENCL: "opencl", Processor.CUDA: "cuda"}
+_NOT_FOR_BODIES = ("entry", "command", "outputs", "shared_memory")
+_NEED_OPERANDS = ("global_size", "local_size", "clear", "formats")
 
 _Path = str | os.PathLike[str]
+_Operand = TypeVar("_Operand", bound="Operand | str")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+class KernelOptions(TypedDict, total=False):
+    """A manifest's keys, but for `name`, `source`, `body`, `language` and `variants`."""
+
+    entry: str | None
+    args: Iterable[Any] | None
+    flags: Iterable[str]
+    defines: Mapping[str, str | int | float | bool] | None
+    include_dirs: Iterable[_Path]
+    compiler: _Path | None
+    arch: str | Iterable[str]
+    output: str | None
+    global_size: Iterable[int | str]
+    local_size: Iterable[int | str]
+    shared_memory: int | str
+    clear: Iterable[str]
+    command: Iterable[str] | None
+    inputs: Iterable[_Path]
+    outputs: Iterable[str]
+    env: Iterable[str]
+    op: str | None
+    pattern: str | None
+    formats: Mapping[str, str] | None
+    attrs: Mapping[str, Any] | None
+
+
+@dataclass(init=False)
 class Kernel:
-    """Make one with `from_file`.
+    """A body with operands, around which kcache writes the rest; or with `from_file`, a whole source file.
 
-    Its paths are relative to `root` where they can be, so that another checkout has the same key.
+    `language` is `c`, `opencl` or `cuda`, and by default that of the device that loads it. Paths are relative to
+    `root` where they can be, so that another checkout has the same key.
     """
 
     name: str
-    language: str
+    language: str | None
     entry: str
     root: str
     source: str
-    args: tuple[str, ...] | None = None
-    flags: tuple[str, ...] = ()
-    defines: tuple[tuple[str, str], ...] = ()
-    include_dirs: tuple[str, ...] = ()
-    compiler: tuple[str, ...] | None = None
-    arch: tuple[str, ...] = ()
-    output: str | None = None
-    global_size: tuple[int | str, ...] = ()
-    local_size: tuple[int | str, ...] = ()
-    shared_memory: int | str = 0
-    clear: tuple[str, ...] = ()
-    command: tuple[str, ...] | None = None
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    env: tuple[str, ...] = ()
+    body: str | None
+    args: tuple[str, ...] | None
+    flags: tuple[str, ...]
+    defines: tuple[tuple[str, str], ...]
+    include_dirs: tuple[str, ...]
+    compiler: tuple[str, ...] | None
+    arch: tuple[str, ...]
+    output: str | None
+    global_size: tuple[int | str, ...]
+    local_size: tuple[int | str, ...]
+    shared_memory: int | str
+    clear: tuple[str, ...]
+    command: tuple[str, ...] | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    env: tuple[str, ...]
+    operator: dict[str, Any]  # what `select` goes by, besides `args`
+    text: str | None = None  # the code that was written around a body
 
-    @property
-    def is_for_cpu(self) -> bool:
-        return self.processor is Processor.CPU
-
-    @property
-    def processor(self) -> Processor:
-        return _PROCESSORS.get(self.language, Processor.UNKNOWN)
-
-    def for_architecture(self, arch: str | None) -> "Kernel":
-        """A CUDA kernel that names no architecture, for a device's."""
-        if arch is None or not arch.startswith("sm_"):
-            raise ArgumentError(f'{self.name}: a CUDA kernel needs an arch, such as ["sm_90"], or a CUDA device')
-        archs, output = options.cuda_target((arch,), self.output, is_nvrtc=self.compiler == ("nvrtc",))
-        return replace(self, arch=archs, output=output)
+    def __init__(
+        self,
+        language: str | None = None,
+        name: str | None = None,
+        *,
+        body: str = "",
+        root: _Path | None = None,
+        **given: Unpack[KernelOptions],
+    ) -> None:
+        if language is not None and language not in _BODY_LANGUAGES.values():
+            raise ArgumentError(f"language: {brief(language)} is not c, opencl or cuda; a file needs Kernel.from_file")
+        for key in _NOT_FOR_BODIES:
+            if given.get(key):
+                raise ArgumentError(f"{key}: a kernel with a body has none")
+        self.body = body
+        self._given: dict[str, Any] = {key: options.settled(value) for key, value in given.items() if key != "args"}
+        self._operands: list[Operand] = []
+        self._paths = Paths("", "." if root is None else root)
+        early = {key: value for key, value in self._given.items() if key not in _NEED_OPERANDS}
+        self._describe("unnamed" if name is None else name, language, "", self._paths, early)
+        for operand in options.items(given.get("args") or (), "args"):
+            self.register_operand(operand)
 
     @classmethod
     def from_file(
-        cls,
-        path: _Path,
-        *,
-        name: str | None = None,
-        entry: str | None = None,
-        args: Iterable[str] | None = None,
-        flags: Iterable[str] = (),
-        defines: Mapping[str, str | int | float | bool] | None = None,
-        include_dirs: Iterable[_Path] = (),
-        compiler: _Path | None = None,
-        arch: str | Iterable[str] = (),
-        output: str | None = None,
-        global_size: Iterable[int | str] = (),
-        local_size: Iterable[int | str] = (),
-        shared_memory: int | str = 0,
-        clear: Iterable[str] = (),
-        command: Iterable[str] | None = None,
-        inputs: Iterable[_Path] = (),
-        outputs: Iterable[str] = (),
-        env: Iterable[str] = (),
-        root: _Path | None = None,
+        cls, path: _Path, *, name: str | None = None, root: _Path | None = None, **given: Unpack[KernelOptions]
     ) -> "Kernel":
         """The arguments are a manifest's keys. `name` defaults to the file's stem, and `entry` to the name.
 
@@ -91,70 +118,134 @@ class Kernel:
         """
         source = options.text(path, "source")
         stem, suffix = os.path.splitext(os.path.basename(source))
-        language = LANGUAGES.get(suffix) if command is None else "other"
+        language = LANGUAGES.get(suffix) if given.get("command") is None else "other"
         if language is None:
             known = " ".join(LANGUAGES)
             raise ArgumentError(f"{source}: cannot tell its language; use one of {known}, or give it a 'command'")
-        name = check_stem(stem if name is None else name)
-        entry = name if entry is None else options.text(entry, "entry")
-        if command is None and not options.IDENTIFIER.fullmatch(entry):
-            raise ArgumentError(f"entry: {brief(entry)} is not the name of a C function; set 'entry' to the function's")
-        paths = _Paths(source, root)
-        signature = None if args is None else parse_signature(args)
-        words = None if compiler is None else options.split_command(options.text(compiler, "compiler"), paths.start)
-        archs = options.texts([arch] if isinstance(arch, str) else arch, "arch")
-        if language == "cuda":
-            # With no arch it is built for the device that loads it, and any one checks the rest.
-            checked = options.cuda_target(archs or ("sm_90",), output, is_nvrtc=words == ("nvrtc",))
-            archs, output = checked[0] if archs else (), checked[1]
-        elif language == "opencl":
-            words = None  # a manifest's default is for its other kernels: the driver is the only compiler
-        elif words == ("nvrtc",):
-            raise ArgumentError("compiler: NVRTC compiles .cu files only")
-        kernel = cls(
-            name=name,
-            language=language,
-            entry=entry,
-            root=paths.root,
-            source=paths.file(source),
-            args=None if signature is None else tuple(signature.texts),
-            flags=options.texts(flags, "flags"),
-            defines=options.defines({} if defines is None else defines),
-            include_dirs=tuple(map(paths.folder, options.texts(include_dirs, "include_dirs"))),
-            compiler=words,
-            # A manifest's defaults may hold these for its CUDA kernels.
-            arch=archs if language in ("cuda", "other") else (),
-            output=output if language == "cuda" else None,
-            global_size=options.launch_size(global_size, "global_size", signature),
-            local_size=options.launch_size(local_size, "local_size", signature),
-            shared_memory=options.byte_count(shared_memory, "shared_memory", signature),
-            clear=options.cleared(clear, signature),
-            command=None if command is None else _command(command, paths.root),
-            inputs=tuple(map(paths.file, options.texts(inputs, "inputs"))),
-            outputs=options.outputs(outputs, name),
-            env=options.texts(env, "env"),
-        )
-        _check_command(kernel)
+        kernel = cls.__new__(cls)
+        kernel.body = None
+        kernel._describe(stem if name is None else name, language, source, Paths(source, root), given)
         return kernel
 
+    @property
+    def processor(self) -> Processor:
+        return _PROCESSORS.get(self.language or "", Processor.UNKNOWN)
 
-class _Paths:
-    def __init__(self, source: str, root: _Path | None) -> None:
-        self.start = os.path.abspath(root or ".")
-        self.root = os.path.realpath(os.path.join(self.start, os.path.dirname(source))) if root is None else self.start
-        self._starts_at_root = root is not None
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.processor is Processor.CPU
 
-    def file(self, path: str) -> str:
-        folder, name = os.path.split(path)
-        return os.path.normpath(os.path.join(self.folder(folder), name))
+    @property
+    def operands(self) -> "list[Operand]":
+        from kernel_cache.source.operands import operand_of
 
-    def folder(self, path: str) -> str:
-        """As seen from `root`. An absolute path that leads elsewhere is the same from any checkout."""
-        if self._starts_at_root and not os.path.isabs(path) and ".." not in path:
-            return os.path.normpath(path)
-        real = os.path.realpath(os.path.join(self.start, path))
-        relative = os.path.relpath(real, os.path.realpath(self.root))
-        return path if os.path.isabs(path) and relative.partition("/")[0] == ".." else relative
+        if self.body is not None:
+            return list(self._operands)
+        return [operand_of(each) for each in parse_signature(self.args or ()).arguments if not each.component]
+
+    def register_operand(self, operand: _Operand) -> _Operand:
+        """Add a TensorOperand, a ScalarOperand, a TileOperand, or a line of `args`."""
+        from kernel_cache.source.operands import Operand, TileOperand, operand_of
+        from kernel_cache.source.writer import check_names
+
+        if self.body is None:
+            raise ArgumentError(f"{self.name}: has a source file, so its operands are its 'args'")
+        if isinstance(operand, str) and parse_argument(operand).component:
+            raise ArgumentError(f"{self.name}: {operand!r}: a body gets the components that it uses by itself")
+        added = operand_of(parse_argument(operand)) if isinstance(operand, str) else operand
+        if not isinstance(added, Operand):
+            raise ArgumentError(f"{self.name}: expected an operand, not {brief(operand)}")
+        with options.blaming(self.name):
+            check_names([*self._operands, added])
+        self._operands.append(added)
+        self.args = tuple(str(each) for each in self._operands if not isinstance(each, TileOperand))
+        return operand
+
+    def arguments(self) -> "list[KernelArgument]":
+        """The function's parameters: each tensor's storage followed by the components that the body uses."""
+        from kernel_cache.source.operands import kernel_arguments
+
+        kernel = self if self.body is None else self.for_device(self.processor if self.language else Processor.OPENCL)
+        return kernel_arguments(parse_signature(kernel.args or ()).arguments)
+
+    def describe_operator(self) -> dict[str, Any]:
+        """What `select` goes by, besides `args`. The operator's name is left out where it is the function's."""
+        return self.operator if self.name == self.entry else {"op": self.name} | self.operator
+
+    def for_device(self, processor: Processor | str = Processor.CPU) -> "Kernel":
+        """A copy that is ready to compile. For a body, `text` is the whole source."""
+        kernel = copy(self)
+        if self.body is None or self.text is not None:
+            return kernel
+        from kernel_cache.source.writer import write_kernel
+
+        language = self.language or _BODY_LANGUAGES.get(Processor.parse(processor), "c")
+        with options.blaming(self.name):
+            if not isinstance(self.body, str) or not self.body.strip() or "\0" in self.body:
+                raise ArgumentError("its body is empty, or is not text")
+            shape = self._given.get("global_size", ())
+            items = options.launch_size(shape, "global_size", parse_signature(self.args or ()), least=0)
+            macros = "\n".join(value for _, value in self.defines)
+            written = write_kernel(self.name, language, self._operands, self.body, items, macros)
+            local_size = self._given.get("local_size") or written.local_size
+            given = self._given | {"args": written.args, "global_size": (), "local_size": local_size}
+            kernel._describe(self.name, language, "", self._paths, given)
+            if len(kernel.local_size) > 1:
+                raise ArgumentError("local_size: a body's work-items are launched in one dimension")
+        kernel.text, kernel.global_size, kernel._operands = written.text, written.global_size, list(self._operands)
+        return kernel
+
+    def for_architecture(self, arch: str | None) -> "Kernel":
+        """A CUDA kernel that names no architecture, for a device's."""
+        if arch is None or not arch.startswith("sm_"):
+            raise ArgumentError(f'{self.name}: a CUDA kernel needs an arch, such as ["sm_90"], or a CUDA device')
+        kernel = copy(self)
+        kernel.arch, kernel.output = options.cuda_target((arch,), self.output, is_nvrtc=self.compiler == ("nvrtc",))
+        return kernel
+
+    def _describe(self, name: str, language: str | None, source: str, paths: Paths, given: Mapping[str, Any]) -> None:
+        for key in given.keys() - KernelOptions.__optional_keys__:
+            raise ArgumentError(f"a kernel has no option {key!r}{suggestion(key, KernelOptions.__optional_keys__)}")
+        get = {key: value for key, value in given.items() if value is not None}.get
+        self.name, self.language, self.root = check_stem(name), language, paths.root
+        self.entry = options.text(get("entry", name), "entry")
+        if language != "other" and not options.IDENTIFIER.fullmatch(self.entry):
+            advice = "; set 'entry' to the function's" * bool(source)
+            raise ArgumentError(f"entry: {brief(self.entry)} is not the name of a C function{advice}")
+        self.source = source and paths.file(source)
+        signature = None if get("args") is None else parse_signature(given["args"])
+        self.args = None if signature is None else tuple(signature.texts)
+        self.flags = options.texts(get("flags", ()), "flags")
+        self.defines = options.defines(get("defines", {}))
+        self.include_dirs = tuple(map(paths.folder, options.texts(get("include_dirs", ()), "include_dirs")))
+        self.global_size = options.launch_size(get("global_size", ()), "global_size", signature)
+        self.local_size = options.launch_size(get("local_size", ()), "local_size", signature)
+        self.shared_memory = options.byte_count(get("shared_memory", 0), "shared_memory", signature)
+        self.clear = options.cleared(get("clear", ()), signature)
+        self.inputs = tuple(map(paths.file, options.texts(get("inputs", ()), "inputs")))
+        self.outputs = options.outputs(get("outputs", ()), name)
+        self.env = options.texts(get("env", ()), "env")
+        self.operator = options.operator(get("op"), get("pattern"), get("formats", {}), get("attrs", {}), signature)
+        self.command = None if get("command") is None else _command(given["command"], paths.root)
+        self._choose_target(get("compiler"), get("arch", ()), get("output"), paths.start)
+        if self.command is None and self.outputs:
+            raise ArgumentError("outputs: only a kernel with a 'command' has it")
+        if self.command is not None and "output" in placeholders(self.command) and not self.outputs:
+            raise ArgumentError("command: uses {output}, which is the first of 'outputs', and there are none")
+
+    def _choose_target(self, compiler: object, arch: object, output: object, start: str) -> None:
+        """A manifest's defaults may hold these for its other kernels, so what does not apply is left out."""
+        words = None if compiler is None else options.split_command(options.text(compiler, "compiler"), start)
+        archs = options.texts([arch] if isinstance(arch, str) else arch, "arch")
+        self.compiler, self.arch, self.output = words, archs if self.language == "other" else (), None
+        if self.language == "cuda":
+            # With no arch it is built for the device that loads it, and any one checks the rest.
+            checked, self.output = options.cuda_target(archs or ("sm_90",), output, is_nvrtc=words == ("nvrtc",))
+            self.arch = checked if archs else ()
+        elif self.language == "opencl" or (words == ("nvrtc",) and self.body is not None):
+            self.compiler = None
+        elif words == ("nvrtc",):
+            raise ArgumentError("compiler: NVRTC compiles .cu files only")
 
 
 def _command(command: Iterable[str], root: str) -> tuple[str, ...]:
@@ -162,11 +253,3 @@ def _command(command: Iterable[str], root: str) -> tuple[str, ...]:
     if not words:
         raise ArgumentError("command: is empty")
     return options.located(words, root)
-
-
-def _check_command(kernel: Kernel) -> None:
-    if kernel.command is None:
-        if kernel.outputs:
-            raise ArgumentError("outputs: only a kernel with a 'command' has it")
-    elif "output" in placeholders(kernel.command) and not kernel.outputs:
-        raise ArgumentError("command: uses {output}, which is the first of 'outputs', and there are none")

@@ -1,13 +1,15 @@
 """Checking the values that describe a kernel, whether they come from a manifest or from Python."""
 
-import operator
+import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
-from typing import SupportsIndex
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, SupportsIndex
 
 from kernel_cache.errors import ArgumentError, brief, suggestion
+from kernel_cache.pack.enums import OpPattern
 from kernel_cache.pack.names import is_suffix
 from kernel_cache.pack.signature import INTEGER_RANGES, Signature
 
@@ -23,7 +25,7 @@ def text(value: object, what: str) -> str:
 
 
 def texts(values: object, what: str) -> tuple[str, ...]:
-    return tuple(text(value, what) for value in _items(values, what))
+    return tuple(text(value, what) for value in items(values, what))
 
 
 def split_command(command: str, start: str) -> tuple[str, ...]:
@@ -58,7 +60,7 @@ def defines(given: object) -> tuple[tuple[str, str], ...]:
 
 def launch_size(given: object, what: str, signature: Signature | None, least: int = 1) -> tuple[int | str, ...]:
     """Up to three dimensions, each a number, or the name of a symbol or an integer scalar in `args`."""
-    sizes = [int(size) if isinstance(size, str) and size.isdecimal() else size for size in _items(given, what)]
+    sizes = [int(size) if isinstance(size, str) and size.isdecimal() else size for size in items(given, what)]
     if len(sizes) > 3:
         raise ArgumentError(f"{what}: has {len(sizes)} dimensions, and a launch has at most 3")
     checked: list[int | str] = []
@@ -66,13 +68,14 @@ def launch_size(given: object, what: str, signature: Signature | None, least: in
         if isinstance(size, str):
             scalars = [each.name for each in signature.scalars if each.dtype in INTEGER_RANGES] if signature else []
             known = {*scalars, *(signature.symbols if signature else ())}
-            if size not in known:
+            # A product, such as `m*n*4`.
+            if not all(factor in known or factor.isdecimal() for factor in size.split("*")):
                 raise ArgumentError(
                     f"{what}: {brief(size)} is not a size or an integer in args{suggestion(size, known)}"
                 )
             checked.append(size)
-        elif isinstance(size, SupportsIndex) and type(size) is not bool and least <= operator.index(size) < 1 << 63:
-            checked.append(operator.index(size))
+        elif isinstance(size, SupportsIndex) and type(size) is not bool and least <= size.__index__() < 1 << 63:
+            checked.append(size.__index__())
         else:
             raise ArgumentError(f"{what}: {brief(size)} is not a positive number or a name")
     return tuple(checked)
@@ -84,13 +87,55 @@ def byte_count(given: object, what: str, signature: Signature | None) -> int | s
 
 def cleared(given: object, signature: Signature | None) -> tuple[str, ...]:
     names = texts(given, "clear")
-    known = [each.name for each in signature.outputs + signature.workspaces] if signature else []
+    known = (
+        [each.name for each in signature.outputs + signature.workspaces if each.storage == "buffer"]
+        if signature
+        else []
+    )
     for name in names:
         if name not in known:
             raise ArgumentError(
                 f"clear: {brief(name)} is not an 'out' or 'work' tensor in args{suggestion(name, known)}"
             )
     return tuple(sorted(set(names)))
+
+
+def operator(op: object, pattern: Any, formats: Any, attrs: Any, signature: Signature | None) -> dict[str, Any]:
+    for what, given in (("formats", formats), ("attrs", attrs)):
+        if not isinstance(given, Mapping):
+            raise ArgumentError(f"{what}: expected names with values, not {brief(given)}")
+    tensors = [each.name for each in signature.inputs + signature.outputs] if signature else []
+    for name in formats:
+        if name not in tensors:
+            raise ArgumentError(
+                f"formats: {brief(name)} is not an input or output in args{suggestion(str(name), tensors)}"
+            )
+    try:
+        values = json.loads(json.dumps(dict(attrs), sort_keys=True)) if attrs else None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"attrs: must be JSON: {error}") from None
+    described = {
+        "op": op and text(op, "op"),
+        "pattern": pattern and OpPattern.parse(pattern).value,
+        "formats": {name: text(layout, "formats") for name, layout in sorted(formats.items())},
+        "attrs": values,
+    }
+    return {name: value for name, value in described.items() if value}
+
+
+def settled(value: Any) -> Any:
+    """An option that can be read again, and that its caller can no longer change."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) else value
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None
 
 
 def cuda_target(archs: tuple[str, ...], output: object, *, is_nvrtc: bool) -> tuple[tuple[str, ...], str]:
@@ -121,7 +166,7 @@ def outputs(given: object, name: str) -> tuple[str, ...]:
     return paths
 
 
-def _items(values: object, what: str) -> list[object]:
+def items(values: object, what: str) -> list[Any]:
     if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
         raise ArgumentError(f"{what}: expected a list, not {brief(values)}")
     return list(values)

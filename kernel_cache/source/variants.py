@@ -39,13 +39,15 @@ def expand_variants(table: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         return
     if (count := prod(map(len, variants.values()))) > MAX_VARIANTS:
         raise ArgumentError(f"variants: make {count:,} kernels, past the limit of {MAX_VARIANTS:,}")
-    name = rest.get("name", os.path.splitext(os.path.basename(str(rest["source"])))[0])
-    defines = rest.get("defines", {})
+    name = rest.get("name", os.path.splitext(os.path.basename(str(rest.get("source", "unnamed"))))[0])
+    defines, attrs = rest.get("defines", {}), rest.get("attrs", {})
     for values in itertools.product(*variants.values()):
         chosen = dict(zip(variants, values, strict=True))
         yield rest | {
             "name": "_".join([str(name), *map(_name_part, values)]),
-            "entry": rest.get("entry", name),
+            "entry": None if "body" in rest else rest.get("entry", name),
+            "op": rest.get("op", name),
+            "attrs": chosen | attrs if isinstance(attrs, dict) else attrs,
             "defines": defines | chosen if isinstance(defines, dict) else defines,
             **{
                 key: [_substitute(item, chosen) for item in rest[key]]

@@ -6,6 +6,7 @@ folders that nobody holds.
 """
 
 import atexit
+import errno
 import fcntl
 import itertools
 import os
@@ -15,25 +16,28 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 
 from kernel_cache.pack.files import DISK, read_start
 from kernel_cache.pack.names import FILES_SUFFIX
 from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.tally import STATE_FOLDER
 
 # A folder is not locked in the moment that it is made.
 _GRACE_SECONDS = 10.0
 
+_by_process: dict[int, "Loans"] = {}
+
 
 class Loans:
-    def __init__(self) -> None:
+    def __init__(self, cache_path: str | None) -> None:
         self._pid = os.getpid()
         self._numbers = itertools.count()
-        self._parent = os.path.join(tempfile.gettempdir(), f"kcache-loans-{os.getuid()}-")
+        self._parent = os.path.join(_choose_parent(cache_path), f".kcache-loans-{os.getuid()}-")
         self._folder = ""
         self._descriptor = -1
         # By entry and JSON. Nobody else can have changed a copy, so it can be lent again.
         self._copies: dict[tuple[str, bytes], dict[str, str]] = {}
+        self._links: dict[tuple[str, bytes], dict[str, str]] = {}
         _sweep(self._parent)
         self._make_folder()
         atexit.register(self.close)
@@ -64,13 +68,18 @@ class Loans:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _link(self, pack: KernelPack, binary_name: str) -> dict[str, str]:
+        sources, links = paths_in_place(pack, binary_name), self._links.get((pack.name, pack._raw))
+        with suppress(OSError):
+            if links and all(os.path.samefile(links[name], source) for name, source in sources.items()):
+                return dict(links)
         start = f"{self._folder}/{next(self._numbers)}-"
-        for name, source in (sources := paths_in_place(pack, binary_name)).items():
+        for name, source in sources.items():
             os.link(source, start + name, follow_symlinks=True)
         # Files are never changed in place, so under the same JSON these are the ones that were hashed.
         if read_start(str(pack.path), len(pack._raw) + 1) != pack._raw:
             raise FileNotFoundError
-        return {name: start + name for name in sources}
+        links = self._links[pack.name, pack._raw] = {name: start + name for name in sources}
+        return dict(links)
 
     def _make_folder(self) -> None:
         folder, prefix = os.path.split(self._parent)
@@ -85,13 +94,20 @@ def paths_in_place(pack: KernelPack, binary_name: str) -> dict[str, str]:
     return {binary_name: base + pack.suffix} | {label: f"{base}{FILES_SUFFIX}/{label}" for label in pack.files}
 
 
-def loans() -> Loans:
-    return _loans_of(os.getpid())
+def loans(cache_path: str | None = None) -> Loans:
+    """This process's own."""
+    if (pid := os.getpid()) not in _by_process:
+        _by_process.setdefault(pid, Loans(cache_path))
+    return _by_process[pid]
 
 
-@cache
-def _loans_of(_pid: int) -> Loans:
-    return Loans()
+def _choose_parent(cache_path: str | None) -> str:
+    """Where files can be written, and if possible loaded as libraries."""
+    places = [os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm", cache_path and f"{cache_path}/{STATE_FOLDER}"]
+    writable = [os.path.abspath(place) for place in places if place and os.access(place, os.W_OK | os.X_OK)]
+    if not writable:
+        raise OSError(errno.EROFS, "there is no temporary directory that can be written; set TMPDIR to one")
+    return min(writable, key=lambda place: os.statvfs(place).f_flag & os.ST_NOEXEC)
 
 
 def _sweep(start: str) -> None:

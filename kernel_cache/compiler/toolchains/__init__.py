@@ -6,6 +6,7 @@ from kernel_cache.source.kernel import Kernel
 
 
 def toolchain_for(kernel: Kernel, host: Host) -> Toolchain:
+    kernel = host.prepared(kernel)
     if kernel.command is not None:
         from kernel_cache.compiler.toolchains.command import CommandToolchain
 

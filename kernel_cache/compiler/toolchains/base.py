@@ -19,7 +19,7 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import parse_signature
 from kernel_cache.pack.symbols import describe_missing_function, functions_of
 from kernel_cache.runtime.host_cpu import describe_cpu
-from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.kernel import LANGUAGES, Kernel
 
 # Raise it when kcache's own flags change, since they are in no field of a key.
 RECIPE = 1
@@ -57,6 +57,9 @@ class Job(ABC):
     def version(self, scratch: Scratch) -> str:
         """The compiler's name and version, for people."""
 
+    def prepare(self, scratch: Scratch) -> None:  # noqa: B027
+        """Write what the compiler reads from the scratch directory."""
+
     @abstractmethod
     def compile(self, scratch: Scratch) -> Output: ...
 
@@ -70,11 +73,20 @@ class Toolchain(Job):
     def __init__(self, kernel: Kernel, host: Host, program: Program) -> None:
         super().__init__(kernel.name, kernel.root, host, program)
         self.kernel = kernel
+        # As the compiler is given it. The code around a body is in the scratch directory.
+        self.source = in_project(kernel.source)
+        if kernel.text is not None:
+            self.source = "generated" + next(suffix for suffix, name in LANGUAGES.items() if name == kernel.language)
+            self.dependencies.generated[self.source] = os.fsencode(kernel.text)
+
+    def prepare(self, scratch: Scratch) -> None:
+        for name, text in self.dependencies.generated.items():
+            scratch.write(name, text)
 
     def fields(self) -> dict[str, Any]:
         kernel = self.kernel
         source = os.path.join(kernel.root, kernel.source)
-        digest = self.host.hashes.digest(source)
+        digest = self.host.hashes.digest(source) if kernel.text is None else fingerprint(kernel.text)
         if digest is None:
             cause = "is not a file that can be read" if os.path.exists(source) else "does not exist"
             raise CompileError(printable(f"{kernel.name}: its source {source} {cause}"))
@@ -83,7 +95,7 @@ class Toolchain(Job):
             "recipe": RECIPE,
             "toolchain": type(self).__name__.removesuffix("Toolchain").lower(),
             "compiler": self.program.identity,
-            "source": {kernel.source: digest},
+            "source": {kernel.source or "body": digest},
             "entry": kernel.entry,
             "args": kernel.args,
             "flags": flags,
@@ -97,6 +109,7 @@ class Toolchain(Job):
             "local_size": kernel.local_size,
             "shared_memory": kernel.shared_memory or None,
             "clear": kernel.clear,
+            "operator": kernel.describe_operator(),
         }
         if any("=native" in flag for flag in flags):
             fields["cpu"] = describe_cpu()
@@ -123,12 +136,22 @@ class Toolchain(Job):
     def defines(self) -> list[str]:
         return [f"-D{name}={value}" for name, value in self.kernel.defines]
 
+    def cuda_defines(self, scratch: Scratch) -> list[str]:
+        """The flags for nvcc or NVRTC. Only plain values go on the command line: nvcc splits an option at commas
+        and hands it to a shell, and a name such as `T` must come after CUDA's own templates."""
+        plain = [define for define in self.defines() if re.fullmatch(r"-D\w{3,}=[\w=.+-]*", define)]
+        others = [define[2:].replace("=", " ", 1) for define in self.defines() if define not in plain]
+        scratch.write("defines.h", os.fsencode("".join(f"#define {define}\n\n" for define in others)))
+        return plain + ["--pre-include", "defines.h"] * bool(others)
+
     def include_flags(self) -> list[str]:
         return [f"-I{in_project(folder)}" for folder in self.kernel.include_dirs]
 
     def reads(self, scratch: Scratch, folders: list[str], named_files: Iterable[str], *, depfile: bool = True) -> Reads:
         """What the depfile lists, with the source and the files that flags name."""
-        reads = Reads([in_project(self.kernel.source)], folders, optional=list(named_files))
+        reads = Reads([self.source], folders, optional=list(named_files))
+        if self.kernel.text is not None and (reason := why_unkeyable(os.fsencode(self.kernel.text))):
+            reads.unkeyable = f"its body {reason}"
         for path in self.kernel.inputs:
             if not os.path.isfile(os.path.join(self.root, path)):
                 raise scratch.failure(f"its input {path} is not a file")
@@ -201,7 +224,10 @@ class Toolchain(Job):
         sizes: dict[str, Any] = {
             name: list(getattr(self.kernel, name)) or None for name in ("global_size", "local_size")
         }
-        sizes["shared_memory"] = self.kernel.shared_memory or None
+        sizes |= {
+            "shared_memory": self.kernel.shared_memory or None,
+            "operator": self.kernel.describe_operator() or None,
+        }
         return pack._sealed(
             self.name, None, needs={name: value for name, value in needs.items() if value} or None, **sizes
         )

@@ -9,7 +9,7 @@ from typing import Any
 from kernel_cache.compiler.host import Host, host_target
 from kernel_cache.compiler.includes import Reads
 from kernel_cache.compiler.program import Program, identify
-from kernel_cache.compiler.scratch import ROOT_LINK, Scratch, in_project, search_paths
+from kernel_cache.compiler.scratch import ROOT_LINK, Scratch, search_paths
 from kernel_cache.compiler.toolchains.base import DEPFILE, HostPreprocessor, Job, Output, Toolchain, add_programs
 from kernel_cache.errors import CompileError
 from kernel_cache.pack.elf import read_header
@@ -60,7 +60,7 @@ class CcToolchain(Toolchain):
     variables = VARIABLES
 
     def __init__(self, kernel: Kernel, host: Host, *, as_object: bool = False) -> None:
-        super().__init__(kernel, host, find_compiler(host, kernel.language, kernel.compiler))
+        super().__init__(kernel, host, find_compiler(host, str(kernel.language), kernel.compiler))
         self._as_object = as_object
 
     def fields(self) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class CcToolchain(Toolchain):
             # gcc otherwise shares the statics of inline functions and templates between all loaded libraries.
             *["-fno-gnu-unique"] * (self._language() == "c++" and not is_clang),
             *(*self.defines(), *self.include_flags(), *probe.preprocessor.flags, "-MD", "-MF", DEPFILE),
-            *("-x", self._language(), in_project(kernel.source)),
+            *("-x", self._language(), self.source),
         ]
         if self._as_object:
             trace, warnings = scratch.run([*command, *arguments, *compiling, "-fno-lto", "-c", "-o", "out"])
@@ -109,7 +109,7 @@ class CcToolchain(Toolchain):
 
     def _language(self) -> str:
         chosen = re.findall(r"(?:^|\0)-x\0?([^\0]+)", "\0".join(self.kernel.flags))
-        return str(chosen[-1]) if chosen else self.kernel.language
+        return str(chosen[-1] if chosen else self.kernel.language)
 
     def _hide_all_but_the_kernel(self, scratch: Scratch) -> None:
         """Variants of one source define the same symbols, and a linker would keep one of each inline function."""

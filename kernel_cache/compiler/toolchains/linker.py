@@ -25,7 +25,7 @@ class LinkJob(Job):
     def __init__(self, name: str, parts: Sequence[tuple[Kernel, KernelPack]], host: Host) -> None:
         # Only a C++ driver brings the C++ library.
         leader = next((kernel for kernel, _ in parts if kernel.language == "c++"), parts[0][0])
-        super().__init__(name, leader.root, host, find_compiler(host, leader.language, leader.compiler))
+        super().__init__(name, leader.root, host, find_compiler(host, str(leader.language), leader.compiler))
         self._objects = [pack for _, pack in parts]
         # Whole lists, since order matters within one.
         distinct = dict.fromkeys(
@@ -42,7 +42,9 @@ class LinkJob(Job):
             "flags": [*self.program.command[1:], *self._flags],
             "environment": keyed_environment(self.host, VARIABLES),
             "target": host_target(),
-            "kernels": [[pack.json_info.kernel_name, pack.sha256, pack.json_info.args] for pack in self._objects],
+            "kernels": [
+                [pack.json_info.kernel_name, pack.sha256, *_call_of(pack), _operator_of(pack)] for pack in self._objects
+            ],
             "cpu_features": self._cpu_features(),
         }
 
@@ -63,14 +65,20 @@ class LinkJob(Job):
         infos = [pack.json_info for pack in self._objects]
         listed = {"kernelList": [{"kernelName": info.kernel_name} for info in infos]}
         # Kernels share few signatures, and every load parses this.
-        entries: dict[tuple[str, ...], list[str]] = {}
-        for info in infos:
-            if info.args is not None:
-                entries.setdefault(info.args, []).append(info.kernel_name)
+        entries: dict[tuple[tuple[str, ...] | None, tuple[int, ...]], list[str]] = {}
+        for each in self._objects:
+            entries.setdefault(_call_of(each), []).append(each.json_info.kernel_name)
+        signatures = [
+            {"args": list(args), "entries": names} | ({"parameters": list(flags)} if flags else {})
+            for (args, flags), names in entries.items()
+            if args is not None
+        ]
+        operators = {each.json_info.kernel_name: own for each in self._objects if (own := _operator_of(each))}
         pack = KernelPack.create(self.name, scratch.read("out"), ".so", listed)._sealed(
             self.name,
             None,
-            signatures=[{"args": list(args), "entries": names} for args, names in entries.items()],
+            signatures=signatures,
+            operators=operators or None,
             needs={"machine": infos[0].needs.machine, "cpu_features": self._cpu_features()},
         )
         return Output(pack, warnings, reads)
@@ -102,3 +110,12 @@ class LinkJob(Job):
 
     def _cpu_features(self) -> list[str]:
         return sorted({feature for pack in self._objects for feature in pack.json_info.needs.cpu_features})
+
+
+def _call_of(pack: KernelPack) -> tuple[tuple[str, ...] | None, tuple[int, ...]]:
+    """Its args, and the flags that say which tensors are cleared."""
+    return pack.json_info.args, tuple(pack._document.get("parameters", ()))
+
+
+def _operator_of(pack: KernelPack) -> object:
+    return pack._member().get("operator")

@@ -6,7 +6,7 @@ from typing import Any
 
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import identify
-from kernel_cache.compiler.scratch import Scratch, in_project
+from kernel_cache.compiler.scratch import Scratch
 from kernel_cache.compiler.toolchains.base import DEPFILE, HostPreprocessor, Output, Toolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.source.kernel import Kernel
@@ -38,18 +38,14 @@ class NvccToolchain(Toolchain):
         kernel = self.kernel
         command, command_files = self.command()
         flags, flag_files = self.flags()
-        # nvcc splits an option at commas and hands it to a shell, so only plain values go on its command line.
-        plain = [define for define in self.defines() if re.fullmatch(r"[\w=.+-]+", define)]
-        others = [define[2:].replace("=", " ", 1) for define in self.defines() if define not in plain]
-        scratch.write("defines.h", os.fsencode("".join(f"#define {define}\n\n" for define in others)))
-        defines = plain + ["--pre-include", "defines.h"] * bool(others)
+        defines = self.cuda_defines(scratch)
         for path in (kernel.source, *kernel.include_dirs):
             if found := re.search(r'[$`"\\,]', path):
                 raise scratch.failure(f"nvcc would misread the {found[0]} in the path {path}")
         preprocessor, toolkit = self._probe(scratch, [*command, *self.include_flags(), *flags], defines)
         flags = [f"-Xcompiler={flag}" for flag in preprocessor.flags] + flags
         arguments = [f"--{kernel.output}", *self._targets(), *defines, *self.include_flags(), *flags]
-        _, warnings = scratch.run([*command, *arguments, "-MD", "-MF", DEPFILE, in_project(kernel.source), "-o", "out"])
+        _, warnings = scratch.run([*command, *arguments, "-MD", "-MF", DEPFILE, self.source, "-o", "out"])
         reads = self.reads(scratch, preprocessor.folders, command_files + flag_files)
         preprocessor.add_to(reads, self)
         reads.optional += [os.path.join(toolkit, name) for name in _TOOLKIT_FILES]

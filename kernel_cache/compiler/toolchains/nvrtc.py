@@ -7,7 +7,7 @@ from typing import Any
 
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import Program, prefix_of
-from kernel_cache.compiler.scratch import Scratch, in_project, include_folders
+from kernel_cache.compiler.scratch import Scratch, include_folders
 from kernel_cache.compiler.toolchains.base import Output, Toolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.source.kernel import Kernel
@@ -35,10 +35,10 @@ class NvrtcToolchain(Toolchain):
         # Where NVIDIA's other packages, or the toolkit, put cuda_fp16.h and the like.
         installed = [os.path.join(self.program.prefix, folder) for folder in ("include", "include/cccl")]
         options = [*self.include_flags(), *flags, *(f"-I{folder}" for folder in installed if folder != "/usr/include")]
-        source = in_project(kernel.source)
+        source = self.source
         try:
             _, warnings = scratch.run(
-                [*_WORKER, library, source, str(kernel.output), f"-arch={arch}", *self.defines(), *options]
+                [*_WORKER, library, source, str(kernel.output), f"-arch={arch}", *self.cuda_defines(scratch), *options]
             )
         except CompileError as error:
             raise scratch.failure("NVRTC failed", str(error).partition("\n")[2]) from None

@@ -50,7 +50,7 @@ class OpenClToolchain(Toolchain):
         return [word for flag in super().given_flags() for word in flag.split()]
 
     def compile(self, scratch: Scratch) -> Output:
-        kernel, source = self.kernel, in_project(self.kernel.source)
+        kernel, source = self.kernel, self.source
         if found := re.search(r'["\n\r]', source):
             raise scratch.failure(f"OpenCL would misread the {found[0]!r} in the path {kernel.source}")
         # Neither a define's value nor a folder's name is safe among options that the driver splits at spaces.

@@ -1,0 +1,293 @@
+"""Choosing, among the kernels of an operator, the one that fits some tensors."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernel_cache.errors import (
+    ArgumentError,
+    KernelCacheError,
+    NotAKernelError,
+    SelectionError,
+    brief,
+    printable,
+    suggestion,
+)
+from kernel_cache.pack.careful import read_document
+from kernel_cache.pack.enums import FusionType, OpPattern, Processor
+from kernel_cache.pack.json_info import KernelJsonInfo
+from kernel_cache.pack.names import FILES_SUFFIX
+from kernel_cache.pack.operator import Operator, format_name, operators_of
+from kernel_cache.pack.request import REQUEST_LABEL, Tensor, read_info
+from kernel_cache.pack.seal import check_seal
+from kernel_cache.pack.signature import dtype_name
+from kernel_cache.store.tree import Tree
+
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """Candidates with one `content` are copies of one kernel."""
+
+    name: str
+    operator: Operator
+    content: object
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """A tensor that is asked for. What is None may be anything."""
+
+    dtype: str
+    format: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def parse(cls, given: Any) -> "Wanted | None":
+        if given is None or isinstance(given, Wanted):
+            return given
+        if isinstance(getattr(given, "shape", None), tuple) and hasattr(given, "dtype"):
+            return cls(dtype_name(given.dtype), format_name(None), tuple(map(int, given.shape)))
+        try:
+            dtype, layout, shape = (*given, None, None)[:3] if isinstance(given, (tuple, list)) else (given, None, None)
+            if (
+                dtype is None
+                or not isinstance(layout, str | None)
+                or len(given if isinstance(given, (tuple, list)) else ()) > 3
+            ):
+                raise TypeError
+            return cls(
+                dtype_name(dtype), layout and format_name(layout), None if shape is None else tuple(map(int, shape))
+            )
+        except (TypeError, ValueError):
+            raise ArgumentError(f"{brief(given)} is not (dtype, format), (dtype, format, shape) or an array") from None
+
+    def __str__(self) -> str:
+        return _spell(self.dtype, self.format, self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    op: str | None = None
+    inputs: Sequence[Wanted | None] | None = None
+    outputs: Sequence[Wanted | None] | None = None
+    soc: str | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    impl_mode: str | None = None
+    processor: Processor | None = None
+    fusion_type: FusionType | None = None
+    pattern: OpPattern | None = None
+    is_relocatable: bool | None = False
+    dtype: str | None = None  # of any of its tensors
+
+    def cost(self, operator: Operator) -> tuple[int, ...] | None:
+        """How loosely the kernel fits, or None if it does not: by name, formats, shapes, then chip."""
+        tensors = operator.inputs + operator.outputs
+        if not (
+            (self.op is None or _plain(self.op) == _plain(operator.op))
+            and (self.soc is None or not operator.socs or _plain(self.soc) in map(_plain, operator.socs))
+            and all(name in operator.attrs and _same(operator.attrs[name], value) for name, value in self.attrs.items())
+            and self.impl_mode in (None, operator.impl_mode)
+            and (self.processor is None or self.processor.admits(operator.processor))
+            and self.fusion_type in (None, operator.fusion_type)
+            and self.pattern in (None, operator.pattern)
+            and self.is_relocatable in (None, operator.is_relocatable)
+            and (self.dtype is None or any(each.dtype == self.dtype for each in tensors))
+        ):
+            return None
+        symbols: dict[str, int] = {}
+        sides = ((self.inputs, operator.inputs), (self.outputs, operator.outputs))
+        costs = [each for wanted, offered in sides if wanted is not None for each in _costs(wanted, offered, symbols)]
+        if None in costs:
+            return None
+        formats, shapes = (sum(each[part] for each in costs if each) for part in (0, 1))
+        return self.op != operator.op, formats, shapes, self.soc is not None and not operator.socs
+
+    def __str__(self) -> str:
+        sides = ["?" if side is None else ", ".join(map(str, side)) for side in (self.inputs, self.outputs)]
+        extras = {
+            name: getattr(self, name) for name in ("soc", "attrs", "impl_mode", "processor", "fusion_type", "pattern")
+        }
+        told = "".join(f", {name} {value}" for name, value in extras.items() if value)
+        told += ", relocatable" * bool(self.is_relocatable)
+        return f"({sides[0]}){f' -> ({sides[1]})' * (self.outputs is not None)}{told}"
+
+
+def parse_wanted(given: Iterable[Any] | None, what: str) -> list[Wanted | None] | None:
+    if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable | None):
+        raise ArgumentError(f"{what}: expected a list such as [('float16', 'ND')], not {brief(given)}")
+    return None if given is None else list(map(Wanted.parse, given))
+
+
+def read_operators(tree: Tree, name: str) -> list[Candidate]:
+    """From the entry's JSON and `.info`. Its binary is not read."""
+    path = f"{tree.prefix}{name}.json"
+    raw, document = read_document(path, tree)
+    check_seal(raw, document, path)
+    info = KernelJsonInfo.parse(document, path)
+    compiled = f"{tree.prefix}{name}{FILES_SUFFIX}/{REQUEST_LABEL}".removesuffix(".info") + ".json"
+    request = {} if "supportInfo" in document else read_info(compiled, tree) or read_info(path, tree)
+    return [Candidate(name, each, (info.sha256, each.entry)) for each in operators_of(path, document, info, request)]
+
+
+class Index:
+    """The operators of many kernels, by name."""
+
+    def __init__(self, candidates: Iterable[Candidate], place: str, unreadable: int = 0) -> None:
+        self._place = place
+        self._note = f"\n{unreadable:,} more could not be read; see 'kcache verify'" * bool(unreadable)
+        self._by_op: dict[str, list[Candidate]] = {}
+        for candidate in candidates:
+            self._by_op.setdefault(_plain(candidate.operator.op), []).append(candidate)
+
+    @classmethod
+    def of_tree(cls, tree: Tree) -> "Index":
+        candidates, unreadable = [], 0
+        for name in tree.listing().whole().names:
+            try:
+                candidates += read_operators(tree, name)
+            except (OSError, KernelCacheError) as error:
+                unreadable += not isinstance(error, NotAKernelError)
+        return cls(candidates, tree.prefix.rstrip("/"), unreadable)
+
+    def candidates(self, op: str) -> list[Candidate]:
+        return self._by_op.get(_plain(op), [])
+
+    def select(self, query: Query) -> Candidate:
+        op = str(query.op)
+        offered = self.candidates(op)
+        if not offered:
+            known = sorted({each[0].operator.op for each in self._by_op.values()})
+            hint = (
+                suggestion(op, known)
+                or f"; it has {', '.join(known[:_MOST_LISTED]) or 'none'}{', …' * (len(known) > _MOST_LISTED)}"
+            )
+            raise SelectionError(f"{self._place}: has no operator {brief(op)}{hint}{self._note}")
+        costs = [(cost, each) for each in offered if (cost := query.cost(each.operator)) is not None]
+        if not costs:
+            supported = _listed(_describe(each.operator, query) for each in offered)
+            raise SelectionError(f"{op}: no kernel fits {query}. It supports:{supported}{self._note}")
+        least = min(cost for cost, _ in costs)
+        best: list[Candidate] = []
+        for cost, each in costs:
+            if cost == least and not any(
+                (each.content, each.operator) == (other.content, other.operator) for other in best
+            ):
+                best.append(each)
+        if len({each.content for each in best}) > 1:
+            raise SelectionError(f"{op}: {len(best)} kernels fit {query}. {_differences(best)}")
+        return best[0]
+
+
+def _costs(
+    wanted: Sequence[Wanted | None], offered: Sequence[Tensor], symbols: dict[str, int]
+) -> Iterator[tuple[int, int] | None]:
+    """Per tensor: None if it does not fit, else whether its format is not exact, and how loose its shape is."""
+    if len(wanted) > len(offered):
+        yield None
+    for want, tensor in zip([*wanted, *[None] * len(offered)], offered, strict=False):
+        if want is None:
+            yield (0, 0) if tensor.is_optional else None
+        elif (
+            want.dtype != tensor.dtype
+            or not (want.format in (None, tensor.format) or tensor.is_format_agnostic)
+            or (looseness := _shape_cost(want.shape, tensor.shape, symbols)) is None
+        ):
+            yield None
+        else:
+            # Of two that have the format, the one that was built for just that wins.
+            yield (
+                (0 if want.format is None else 2 * (want.format != tensor.format) + tensor.is_format_agnostic),
+                looseness,
+            )
+
+
+def _shape_cost(
+    wanted: tuple[int, ...] | None, offered: tuple[int | str, ...] | None, symbols: dict[str, int]
+) -> int | None:
+    if wanted is None:
+        return 0
+    if offered is None or offered == (-2,):
+        return len(wanted) + 1
+    if len(wanted) != len(offered):
+        return None
+    for size, built_for in zip(wanted, offered, strict=True):
+        if built_for != -1 and size != (
+            symbols.setdefault(built_for, size) if isinstance(built_for, str) else built_for
+        ):
+            return None
+    return sum(isinstance(size, str) or size == -1 for size in offered)
+
+
+def _same(value: Any, other: Any) -> bool:
+    if isinstance(value, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(value) == len(other) and all(map(_same, value, other))
+    if isinstance(value, float) and isinstance(other, float):  # compilers write attributes as float32
+        return value == other or abs(value - other) <= 1e-7 * abs(value)
+    return bool(value == other)
+
+
+def _plain(name: str) -> str:
+    """`Conv2D` is `conv2d`, and `DenseToJagged` is `dense_to_jagged`."""
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def _spell(dtype: str, layout: str | None, shape: Sequence[int | str] | None) -> str:
+    sizes = "" if shape is None or tuple(shape) == (-2,) else f"[{', '.join(map(str, shape))}]"
+    return f"{dtype}{sizes} {layout or ''}".strip()
+
+
+def _tensors(tensors: Sequence[Tensor], *, with_shapes: bool = True) -> str:
+    return ", ".join(
+        _spell(each.dtype, "any" if each.is_format_agnostic else each.format, each.shape if with_shapes else None)
+        + "?" * each.is_optional
+        for each in tensors
+    )
+
+
+def summarise(operator: Operator) -> str:
+    where = f" on {', '.join(operator.socs)}" * bool(operator.socs)
+    return f"{operator.op}({_tensors(operator.inputs)}) -> ({_tensors(operator.outputs)}){where}"
+
+
+def _describe(operator: Operator, query: Query) -> str:
+    """With as much as the query asked about."""
+    shapes = any(each and each.shape is not None for each in (*(query.inputs or ()), *(query.outputs or ())))
+    parts = [f"({_tensors(operator.inputs, with_shapes=shapes)}) -> ({_tensors(operator.outputs, with_shapes=shapes)})"]
+    parts += [f"on {', '.join(operator.socs)}"] * bool(operator.socs)
+    parts += [f"{name}={operator.attrs.get(name, 'unset')}" for name in query.attrs]
+    parts += [
+        f"{name} {getattr(operator, name)}"
+        for name in ("impl_mode", "processor", "fusion_type", "pattern")
+        if getattr(query, name)
+    ]
+    return " ".join(parts + ["relocatable"] * (operator.is_relocatable and bool(query.is_relocatable)))
+
+
+def _differences(candidates: Sequence[Candidate]) -> str:
+    """Each under the name of the argument that chooses by it."""
+    operators = [each.operator for each in candidates]
+    facts = {
+        "soc": [", ".join(each.socs) or "any" for each in operators],
+        "processor": [str(each.processor) for each in operators],
+        "impl_mode": [str(each.impl_mode) for each in operators],
+        "inputs": [f"({_tensors(each.inputs)})" for each in operators],
+        "outputs": [f"({_tensors(each.outputs)})" for each in operators],
+        **{
+            f"attrs[{name!r}]": [repr(each.attrs[name]) if name in each.attrs else "unset" for each in operators]
+            for name in dict.fromkeys(name for each in operators for name in each.attrs)
+        },
+    }
+    differing = {name: values for name, values in facts.items() if len(set(values)) > 1}
+    if not differing:
+        return f"Only their binaries differ, so take one by its name:{_listed(each.name for each in candidates)}"
+    rows = ("; ".join(f"{name} {values[at]}" for name, values in differing.items()) for at in range(len(candidates)))
+    return f"Choose by {', '.join(differing)}:{_listed(rows)}"
+
+
+def _listed(lines: Iterable[str]) -> str:
+    unique = sorted(set(lines))
+    more = [f"and {len(unique) - _MOST_LISTED} more; 'kcache ls --op' lists them"] * (len(unique) > _MOST_LISTED)
+    return "".join(f"\n  {printable(line)}" for line in unique[:_MOST_LISTED] + more)
