@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_hit builds insert bundles launches leaks triton_compile
+BENCHMARKS ?= first_hit bundles insert verify builds launches triton_compile startup leaks
 BIN := $(abspath $(VENV))/bin
 
 .PHONY: demo test test-gpu lint bench stress kernel_meta clean
@@ -26,7 +26,7 @@ lint: $(VENV)/.installed-dev
 bench:
 	$(PYTHON) -m venv "$(VENV)/bench"
 	rm -rf build
-	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all,runtimes]" diskcache
+	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all,runtimes]" diskcache cupy-cuda13x jax
 	for name in $(BENCHMARKS); do "$(VENV)/bench/bin/python" benchmarks/$$name.py || exit; done
 
 stress: $(VENV)/.installed-dev

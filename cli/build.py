@@ -1,6 +1,5 @@
 """`kcache build`."""
 
-import atexit
 import gc
 import os
 from collections.abc import Sequence
@@ -85,7 +84,6 @@ def build(
     if depfile and is_complete and not check:
         write_depfile(depfile, [depfile_target] if depfile_target else written, manifest_path(manifest), outcomes)
     _report(outcomes, check, as_json)
-    atexit.register(gc.freeze)  # spares the interpreter its last collection
     if not is_complete:
         raise SystemExit(1)
 

@@ -14,12 +14,10 @@ def devices(as_json: bool) -> None:
     Example:
       kcache devices --json
     """
-    from dataclasses import asdict
-
     from kernel_cache.runtime.devices import find_devices
 
     found = find_devices()
     if as_json:
-        print_json(list(map(asdict, found)))
+        print_json([each._asdict() for each in found])
     else:
         print_table((each.name, "yes" if each.available else "no", each.description) for each in found)

@@ -1,8 +1,10 @@
 """`kcache verify`."""
 
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import click
@@ -17,13 +19,13 @@ if TYPE_CHECKING:
 
     _Judge = Callable[[str], Verdict | None]
 
-_FEWEST_WORTH_PROCESSES = 16
+_FEWEST_WORTH_PROCESSES = 1000
 _inherited: "list[_Judge]" = []
 
 
 @click.command()
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(readable=False))
-@click.option("--jobs", "-j", type=click.IntRange(min=1), metavar="N", help="Processes to use. Default: all cores.")
+@click.option("--jobs", "-j", type=click.IntRange(min=1), metavar="N", help="Cores to use. Default: all cores.")
 @json_option
 @click.pass_obj
 def verify(directory: str | None, paths: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
@@ -81,12 +83,12 @@ def _verdicts(tree: "Tree", names: list[str] | None, trust: "Trust | None", jobs
     judged = with_progress(
         _judge_all(lambda name: judge(tree, name, trust), listing.names, jobs), len(listing.names), "verifying"
     )
-    verdicts = [verdict for verdict in judged if verdict]
+    verdicts = sorted(filter(None, judged), key=lambda verdict: verdict.name)
     return verdicts + listing.leftovers(verdicts)
 
 
 def _judge_all(judge: "_Judge", names: list[str], jobs: int) -> Iterator["Verdict | None"]:
-    """Processes, not threads: most binaries are so small that parsing outweighs hashing."""
+    """Among many entries, most are so small that parsing outweighs hashing, and that repays starting processes."""
     if jobs > 1 and len(names) >= _FEWEST_WORTH_PROCESSES:
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
@@ -106,7 +108,41 @@ def _judge_all(judge: "_Judge", names: list[str], jobs: int) -> Iterator["Verdic
             finally:
                 workers.shutdown(cancel_futures=True)
             return
-    yield from map(judge, names)
+    yield from _in_threads(judge, names, jobs) if jobs > 1 and len(names) > 1 else map(judge, names)
+
+
+def _in_threads(judge: "_Judge", names: list[str], jobs: int) -> Iterator["Verdict | None"]:
+    """In any order. This thread works too, so it wakes nobody for each entry."""
+    import threading
+
+    pending, done = deque(names), deque["Verdict | Exception | None"]()
+
+    def work() -> Iterator[None]:
+        with suppress(IndexError):
+            while True:
+                name = pending.popleft()
+                try:
+                    done.append(judge(name))
+                except Exception as error:
+                    done.append(error)
+                yield
+
+    helpers = [threading.Thread(target=list, args=[work()], daemon=True) for _ in range(min(jobs, len(names)) - 1)]
+    for helper in helpers:
+        with suppress(RuntimeError):
+            helper.start()
+
+    def wait() -> Iterator[None]:
+        for helper in helpers:
+            if helper.ident:
+                helper.join()
+        yield
+
+    for _ in chain(work(), wait()):
+        while done:
+            if isinstance(verdict := done.popleft(), Exception):
+                raise verdict
+            yield verdict
 
 
 def _start_worker(judge: "_Judge") -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # The binary's sha256, the function's name and args, and the launch metadata. Never a name alone: in real
 # directories most names that repeat have different bytes.
-_StubKey = tuple[str, str, Hashable, str]
+_StubKey = tuple[str, str, Hashable, Hashable, str]
 
 
 class KernelManager:
@@ -63,7 +63,7 @@ class KernelManager:
         """
         if isinstance(pack, KernelPack) and not force_reload:
             point = _pick_entry(pack, entry)
-            stub = self._stubs.get((pack.sha256, point.name, point[2:], _launch_metadata(pack)))
+            stub = self._stubs.get((pack.sha256, point.name, point.args, point.parameters, _launch_metadata(pack)))
             if stub is not None:
                 return stub
         pack, module = self._prepare(pack, force_reload)
@@ -162,15 +162,15 @@ class KernelManager:
 
     def _register(self, pack: KernelPack, module: Module, points: Iterable[EntryPoint]) -> list[Stub]:
         info, digest, launch = pack.json_info, pack.sha256, _launch_metadata(pack)
-        stubs = []
+        stubs, table, find = [], self._stubs, self.context.find_function
         with self._lock, _naming(pack):
             for name, _, args, parameters in points:
-                stub = self._stubs.get(key := (digest, name, (args, parameters), launch))
+                stub = table.get(key := (digest, name, args, parameters, launch))
                 if stub is None:
-                    handle = self.context.find_function(module.handle, name)
+                    handle = find(module.handle, name)
                     own = replace(info, parameters=parameters) if parameters else info
                     args = info.args if args is None else args
-                    stub = self._stubs[key] = Stub(next(self._ids), name, handle, args, own, module)
+                    stub = table[key] = Stub(next(self._ids), name, handle, args, own, module)
                 stubs.append(stub)
         return stubs
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from kernel_cache.compiler.build import Build, Builder
 from kernel_cache.compiler.toolchains import toolchain_for
@@ -38,8 +39,7 @@ class Outcome:
         return "missing" if self.build is None else "built" if self.build.compiled else "cached"
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class Options(NamedTuple):
     link: str | None = None
     force: bool = False
     check: bool = False  # only look: compile nothing, and count nothing

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 # Not compiled here: a warm build imports this module and scans nothing.
 _DIRECTIVE = rb'#[ \t]*(?:include_next|include|import)\b[ \t]*(?:/\*.*?\*/[ \t]*)*(?:([<"])([^\n>"]+)|\w)'
@@ -23,8 +24,7 @@ _UNKEYABLE = {
 _UNKEYABLE_HINTS = (b"__TIME", b"__DATE__", b".inc", b"__has_embed")
 
 
-@dataclass(frozen=True, slots=True)
-class Scanned:
+class Scanned(NamedTuple):
     """The names that a file includes and tests for, each with whether it is quoted."""
 
     included: frozenset[tuple[str, bool]]

@@ -3,9 +3,8 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_cache.compiler.host import Host, find_programs
 from kernel_cache.errors import CompileError, printable
@@ -18,8 +17,7 @@ _UNKEYED_VARIABLES = ("HOME", "PATH", "PWD", "TMPDIR", "USER")
 _DEEPEST_WRAPPER = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
+class Program(NamedTuple):
     """`prefix` is where it is installed: its own headers and helpers are recorded relative to that."""
 
     command: tuple[str, ...]

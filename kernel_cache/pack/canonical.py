@@ -42,7 +42,10 @@ def _encode(value: object, parts: list[bytes], merge_numbers: bool, depth: int) 
     elif isinstance(value, (list, tuple)):
         parts.append(_container(b"l", value, depth))
         for item in value:
-            _encode(item, parts, merge_numbers, depth + 1)
+            if type(item) is str and len(item) < _SHORT:
+                parts.append(_short_text(item))
+            else:
+                _encode(item, parts, merge_numbers, depth + 1)
     elif value is None or isinstance(value, bool):
         parts.append(b"n" if value is None else b"t" if value else b"f")
     elif isinstance(value, int) or (merge_numbers and isinstance(value, float) and value.is_integer()):
@@ -55,7 +58,10 @@ def _encode(value: object, parts: list[bytes], merge_numbers: bool, depth: int) 
         parts.append(_container(b"m", value, depth))
         for name in sorted(value):  # code points sort as their UTF-8 bytes do
             parts.append(_short_text(name) if len(name) < _SHORT else _text(name))
-            _encode(value[name], parts, merge_numbers, depth + 1)
+            if type(item := value[name]) is str:  # most are, and a call costs more than the work
+                parts.append(_head(b"s", len(text := item.encode("utf-8", "surrogatepass"))) + text)
+            else:
+                _encode(item, parts, merge_numbers, depth + 1)
     elif isinstance(value, float):
         parts.append(_double(b"d", value) if value == value else _NAN)
     elif isinstance(value, (bytes, bytearray)):

@@ -4,7 +4,9 @@ This runs on every load, where a general ELF library would cost many times the `
 """
 
 import struct
-from dataclasses import dataclass
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 MACHINE_CUDA = 190
 MACHINE_AMDGPU = 224
@@ -26,12 +28,14 @@ _MACHINE_NAMES = {
     MACHINE_ASCEND: "Ascend",
 }
 _SYMBOL_TABLE, _DYNAMIC, _DYNAMIC_SYMBOL_TABLE = 2, 6, 11
-_FUNCTION_TYPES = (2, 10)  # plain, and chosen at load time (ifunc)
+_FUNCTION, _CHOSEN_AT_LOAD = 2, 10
+_EXPORTED_FUNCTIONS = frozenset(
+    binding << 4 | kind for binding in range(1, 16) for kind in (_FUNCTION, _CHOSEN_AT_LOAD)
+)
 _NEEDED = 1
 
 
-@dataclass(frozen=True, slots=True)
-class ElfHeader:
+class ElfHeader(NamedTuple):
     machine: int
     file_type: int
     is_64_bit: bool
@@ -42,13 +46,14 @@ class ElfHeader:
         return _MACHINE_NAMES.get(self.machine, f"ELF machine {self.machine:#x}")
 
 
-@dataclass(frozen=True, slots=True)
-class ElfContents:
+class ElfContents(NamedTuple):
     """The functions that a file exports, None if its tables were stripped, and what it needs from others."""
 
     functions: frozenset[str] | None
     needed: tuple[str, ...]
     imports: frozenset[str] = frozenset()
+    # Of the functions whose place is fixed, how far into the loaded file each is.
+    places: Mapping[str, int] = MappingProxyType({})
 
 
 def read_header(data: bytes) -> ElfHeader | None:
@@ -92,6 +97,7 @@ def _read_contents(data: bytes, header: ElfHeader) -> ElfContents:
     functions = None
     imports: frozenset[str] = frozenset()
     needed: tuple[str, ...] = ()
+    places: dict[str, int] = {}
     for kind, offset, size, strings_index in sections:
         if kind not in (exported, _DYNAMIC):
             continue
@@ -99,11 +105,15 @@ def _read_contents(data: bytes, header: ElfHeader) -> ElfContents:
         if kind == _DYNAMIC:
             needed = tuple(text(strings, value) for tag, value in rows("qQ", offset, size) if tag == _NEEDED)
         else:
-            symbols = rows("IBxH16x", offset, size)
-            imports = frozenset(text(strings, name) for name, _, section in symbols if name and not section)
-            functions = frozenset(
-                text(strings, name)
-                for name, info, section in symbols
-                if section and info >> 4 and info & 15 in _FUNCTION_TYPES
-            )
-    return ElfContents(functions, needed, imports)
+            symbols = rows("IBxHQ8x", offset, size)
+            imports = frozenset(text(strings, name) for name, _, section, _ in symbols if name and not section)
+            own = [row for row in symbols if row[2] and row[1] in _EXPORTED_FUNCTIONS]
+            if strings.isascii():  # a linked library has a thousand names, and this spares a call for each
+                whole = strings.decode()
+                names = [whole[row[0] : whole.find("\0", row[0])] for row in own]
+            else:
+                names = [text(strings, row[0]) for row in own]
+            functions = frozenset(names)
+            if len(functions) == len(own):  # else some have several versions, and the loader chooses
+                places = {name: row[3] for name, row in zip(names, own, strict=True) if row[1] & 15 == _FUNCTION}
+    return ElfContents(functions, needed, imports, places)

@@ -1,12 +1,17 @@
 """Reading a file that may turn out to be a FIFO, a device, or far too large."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
-from typing import Any
 
 from kernel_cache.errors import ArgumentError, DamagedError
 from kernel_cache.pack.jsonio import decode_text
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 MAX_BINARY_BYTES = 1 << 30
 MAX_JSON_BYTES = 4 << 20

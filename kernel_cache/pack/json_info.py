@@ -53,8 +53,7 @@ class Needs:
     device: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class InitialValue:
+class InitialValue(NamedTuple):
     """What a buffer is filled with before a launch. Without a dtype, its bytes are zeroed."""
 
     value: float = 0
@@ -123,6 +122,9 @@ class KernelJsonInfo:
             return _parse(covered(metadata))
         except (_BadValueError, ArgumentError) as error:
             raise DamagedError(f"{path}: {error}") from None
+
+
+_new_tuple = tuple.__new__  # a third of the cost of a NamedTuple's own
 
 
 class _BadValueError(Exception):
@@ -217,19 +219,22 @@ def _kinds(dialect: Dialect, magic: str | None, recorded: object, suffix: str) -
 def _entries(document: Mapping[str, Any], kernel_name: str | None) -> tuple[EntryPoint, ...]:
     own: dict[str, tuple[Any, ...]] = {}
     for signature in _items(document.get(MEMBER, {}), "signatures", dict):
-        own |= dict.fromkeys(_items(signature, "entries", str), (_args(signature), _parameters(signature)))
+        own |= dict.fromkeys(_items(signature, "entries", str), (None, _args(signature), _parameters(signature)))
     prefix = f"{kernel_name}_"
     entries = []
     for item in _typed(document, "kernelList", list) or ():
         name = item.get("kernelName") if isinstance(item, dict) else None
         if not name or not isinstance(name, str):
             raise _BadValueError(f"kernelList holds {brief(item)}, which has no kernelName")
+        if name in own and len(item) == 1:
+            entries.append(_new_tuple(EntryPoint, (name, *own[name])))
+            continue
         key = item.get("tilingKey")
-        if key is None and name.startswith(prefix) and name not in own:
+        if key is None and name.startswith(prefix):
             tail = name.removeprefix(prefix)
             key = tail if re.fullmatch(r"[0-9]{1,20}", tail) else None
         tiling_key = None if key is None else _integer(key, "tilingKey", default=0)
-        entries.append(EntryPoint(name, tiling_key, *own.get(name, ())))
+        entries.append(EntryPoint(name, tiling_key, *own.get(name, ())[1:]))
     if entries:
         return tuple(entries)
     if kernel_name is None:

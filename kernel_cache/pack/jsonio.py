@@ -1,19 +1,26 @@
 """JSON as compilers and editors really save it."""
 
+from __future__ import annotations
+
 import gc
 import json
-from typing import Any, NoReturn
 
 import orjson
 
 from kernel_cache.errors import DamagedError
 from kernel_cache.pack.diagnose import recognise_damage
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
 MAX_DEPTH = 64
 CUT_SHORT = "the JSON is cut short"
 
 _DIGITS_AND_SEPARATORS = bytes.maketrans(b"123456789:,[-\t\r\n", b"000000000       ")
 _LONG_INTEGER = b" " + b"0" * 19
+
+compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def decode_text(raw: bytes) -> str:
@@ -80,14 +87,14 @@ def _refuse_change(*_args: object, **_keywords: object) -> NoReturn:
     raise TypeError("a pack's metadata is read-only; copy.deepcopy() gives a copy to change")
 
 
-class _FrozenDict(dict[str, Any]):
+class _FrozenDict(dict[str, "Any"]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_change
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-class _FrozenList(list[Any]):
+class _FrozenList(list["Any"]):
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
 

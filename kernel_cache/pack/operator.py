@@ -40,7 +40,7 @@ def operators_of(
     member = as_mapping(metadata.get(MEMBER))
     own = as_mapping(member.get("operator"))
     tensors = [_normal(tensor) for tensor in tensors_of(request, metadata)]
-    if tensors:
+    if tensors or request.keys() & {"job_content", "fusion_op", "op_info"}:  # some operators take no tensor
         sides = (tuple(each for each in tensors if each.direction == side) for side in ("in", "out"))
         described = _foreign(path, info, as_mapping(metadata.get("supportInfo")), request, *sides)
         return [replace(described, op=str(own.get("op", described.op)), inputs=_marked(described.inputs, request))]
@@ -108,7 +108,7 @@ def _foreign(
     soc = chip.get("socVersion") or single.get("socVersion") or next(reversed(_CHIP_FOLDER.findall(path)), None)
     modes = [node.get("implMode") or node.get("op_impl_mode") for node in (*nodes, chip)]
     kinds = [FusionType.parse_loosely(node.get("pattern")) for node in nodes]
-    is_agnostic = all(each.is_format_agnostic for each in inputs + outputs)
+    is_agnostic = bool(inputs + outputs) and all(each.is_format_agnostic for each in inputs + outputs)
     return Operator(
         op=_name(info, support, request, nodes),
         inputs=inputs,

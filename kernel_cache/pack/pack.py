@@ -1,15 +1,15 @@
 """KernelPack: a kernel's metadata and binary, verified and held in memory."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
 
 from kernel_cache.errors import ArgumentError, DamagedError, KernelCacheError, brief, explain_os_error
 from kernel_cache.pack.canonical import encode
-from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES
 from kernel_cache.pack.jsonio import freeze, parse_json
 from kernel_cache.pack.names import check_stem, is_file_name, is_suffix
@@ -17,6 +17,9 @@ from kernel_cache.pack.seal import MEMBER, covered, seal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
+    from kernel_cache.pack.enums import Processor
     from kernel_cache.pack.json_info import KernelJsonInfo
     from kernel_cache.pack.operator import Operator
 
@@ -55,7 +58,7 @@ class KernelPack:
         sha256: str,
         suffix: str,
         files: Mapping[str, bytes] = NO_FILES,
-        json_info: "KernelJsonInfo | None" = None,
+        json_info: KernelJsonInfo | None = None,
     ) -> None:
         self._name = name
         self._path = path
@@ -72,8 +75,9 @@ class KernelPack:
         self._metadata: Mapping[str, Any] | None = None
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], processor: Processor | str | None = None) -> "KernelPack":
+    def load(cls, path: str | os.PathLike[str], processor: Processor | str | None = None) -> KernelPack:
         """Read and verify the entry whose JSON is at `path`. With `processor`, refuse one for another."""
+        from kernel_cache.pack.enums import Processor
         from kernel_cache.pack.reader import read_pack
 
         path = os.fsdecode(path)
@@ -96,8 +100,9 @@ class KernelPack:
         *,
         args: Iterable[str] | None = None,
         processor: Processor | str | None = None,
-    ) -> "KernelPack":
+    ) -> KernelPack:
         """Make a pack from a compiler's output, filling in its file names and hashes."""
+        from kernel_cache.pack.enums import Processor
         from kernel_cache.pack.signature import Signature
 
         check_stem(name)
@@ -144,7 +149,7 @@ class KernelPack:
         return serialize(self)
 
     @classmethod
-    def deserialize(cls, data: bytes) -> "KernelPack":
+    def deserialize(cls, data: bytes) -> KernelPack:
         """The inverse of `serialize`, verified as `load` verifies."""
         from kernel_cache.pack.wire import deserialize
 
@@ -188,7 +193,7 @@ class KernelPack:
         return self._metadata
 
     @property
-    def json_info(self) -> "KernelJsonInfo":
+    def json_info(self) -> KernelJsonInfo:
         if self._json_info is None:
             from kernel_cache.pack.json_info import KernelJsonInfo
 
@@ -196,7 +201,7 @@ class KernelPack:
         return self._json_info
 
     @property
-    def operators(self) -> "list[Operator]":
+    def operators(self) -> list[Operator]:
         """What it implements: one operator, or in a linked library several, or none if nothing says."""
         from kernel_cache.pack.operator import operators_of
         from kernel_cache.pack.request import REQUEST_LABEL, info_of, parse_info
@@ -248,12 +253,12 @@ class KernelPack:
         """The bytes of its JSON, binary and further files."""
         return len(self._raw) + len(self._binary) + sum(map(len, self._files.values()))
 
-    def _with_files(self, files: Mapping[str, bytes]) -> "KernelPack":
+    def _with_files(self, files: Mapping[str, bytes]) -> KernelPack:
         pack = self._sealed(self._name, None, files=_listed(files))
         pack._files = MappingProxyType(dict(files))
         return pack
 
-    def _sealed(self, name: str, path: str | None, /, *, rename: bool = True, **fields: Any) -> "KernelPack":
+    def _sealed(self, name: str, path: str | None, /, *, rename: bool = True, **fields: Any) -> KernelPack:
         """This kernel as kcache writes it, under the stem `name`, with `fields` set in our member."""
         document = dict(self._document)
         if rename and "binFileName" in document:
@@ -295,6 +300,7 @@ def _checked_bytes(data: object, what: str) -> bytes:
 
 def _processor_of(binary: bytes) -> Processor | None:
     from kernel_cache.pack import elf
+    from kernel_cache.pack.enums import Processor
 
     header = elf.read_header(binary)
     if header is None:

@@ -10,12 +10,13 @@ from types import MappingProxyType
 from orjson import loads
 
 from kernel_cache.errors import DamagedError
-from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, READ_FLAGS, Files
+from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, READ_FLAGS, Files, read_start
 from kernel_cache.pack.names import FILES_SUFFIX, is_file_name, is_suffix
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.seal import FORMAT, MEMBER, is_untouched
 
 _SMALL_JSON_BYTES = 8192
+_CHUNK_BYTES = 1 << 18
 
 
 def read_pack(path: str) -> KernelPack:
@@ -47,6 +48,32 @@ def read_pack_from(path: str, files: Files) -> KernelPack:
     pack = pack or read_carefully(path, files)
     pack._is_brought_in = True
     return pack
+
+
+def verify_untouched(path: str) -> int | None:
+    """The size of an entry's binary, if the entry is as kcache wrote it and has no further files.
+
+    The binary goes through one small buffer, which stays in the processor's cache, and is not kept.
+    """
+    try:
+        raw = read_start(path, _SMALL_JSON_BYTES)
+        document = loads(raw) if is_untouched(raw) else {}
+        member = document[MEMBER]
+        suffix, size = member["suffix"], member["size"]
+        is_plain = member["format"] == FORMAT and not member["requires"] and "files" not in member
+        if not (is_plain and size <= MAX_BINARY_BYTES and is_suffix(suffix)):
+            return None
+        descriptor = os.open(path[:-5] + suffix, READ_FLAGS)
+        try:
+            digest, buffer, done = sha256(), memoryview(bytearray(min(size + 1, _CHUNK_BYTES))), 0
+            while done <= size and (count := os.preadv(descriptor, [buffer], done)):
+                digest.update(buffer[:count])
+                done += count
+        finally:
+            os.close(descriptor)
+        return done if (done, digest.hexdigest()) == (size, document["sha256"]) else None
+    except (OSError, LookupError, TypeError, ValueError):
+        return None
 
 
 def read_untouched(path: str, raw: bytes, files: Files, binary: bytes | None = None) -> KernelPack | None:

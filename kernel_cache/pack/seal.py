@@ -7,16 +7,20 @@ and this member without its two checksums. It survives re-indenting, and keys th
 `"}}` and a newline, so a reader checks an untouched file without encoding anything.
 """
 
-import json
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from kernel_cache.errors import ArgumentError, DamagedError, NewerFormatError, brief
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.files import MAX_JSON_BYTES
-from kernel_cache.pack.jsonio import may_hold_long_integer
+from kernel_cache.pack.jsonio import compact_json, may_hold_long_integer
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 MEMBER = "kcache"
 FORMAT = 1
@@ -48,7 +52,7 @@ def seal(document: Mapping[str, Any], fields: Mapping[str, Any]) -> tuple[bytes,
     member["checksum"] = _checksum(sealed)
     try:
         # Not orjson: it writes Infinity and NaN as null.
-        raw = json.dumps(sealed, separators=(",", ":")).encode()
+        raw = compact_json(sealed).encode()
     except TypeError as error:
         raise ArgumentError(f"metadata must be JSON: {error}") from None
     # An untouched file is parsed with orjson unchecked, so one that it would round gets no file checksum.

@@ -1,8 +1,7 @@
 """Matching a call's arrays and numbers to a kernel's arguments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kernel_cache.errors import ArgumentError, suggestion
 from kernel_cache.pack.signature import Argument, Signature
@@ -22,8 +21,7 @@ class Arrays(Protocol):
     def make(self, argument: Argument, shape: tuple[int, ...]) -> tuple[Any, int]: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Layout(NamedTuple):
     """What follows from the shapes of a call."""
 
     symbols: dict[str, int]

@@ -3,10 +3,9 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_cache.errors import DeviceError, LoadError, WrongDeviceError
 from kernel_cache.pack import elf
@@ -25,10 +24,11 @@ _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", libc))
 _C_NAMES = {"float32": "float", "float64": "double"}
 
 
-@dataclass(frozen=True, slots=True)
-class _Library:
+class _Library(NamedTuple):
     handle: int
     functions: frozenset[str] | None
+    places: Mapping[str, int]
+    start: int
 
 
 class CpuContext(DeviceContext):
@@ -104,12 +104,19 @@ class CpuContext(DeviceContext):
 
     def load_binary(self, pack: KernelPack) -> _Library:
         contents = whole_elf(pack.binary)
-        return _Library(open_library(pack.binary, contents.needed), contents.functions)
+        handle = open_library(pack.binary, contents.needed)
+        # One `dlsym` says where the library lies, and its own table then gives every other address.
+        for name, place in contents.places.items():
+            if address := find_symbol(handle, name):
+                return _Library(handle, contents.functions, contents.places, address - place)
+        return _Library(handle, contents.functions, {}, 0)
 
     def unload_binary(self, handle: _Library) -> None:
         close_library(handle.handle)
 
     def find_function(self, handle: _Library, name: str) -> int:
+        if (place := handle.places.get(name)) is not None:
+            return handle.start + place
         # `dlsym` alone would also find data, and functions of the libraries that this one needs.
         is_own = handle.functions is None or name in handle.functions
         if address := is_own and find_symbol(handle.handle, name):

@@ -1,10 +1,9 @@
 """Arrays in a device's memory: our own, and views of other libraries'."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from kernel_cache.runtime.host_arrays import Array, checked_layout, numpy_dtype
 from kernel_cache.runtime.memory import Address
 
 
-@dataclass(frozen=True, slots=True)
-class DeviceView:
+class DeviceView(NamedTuple):
     """An array's first item is `offset` bytes into the buffer `addr`. `owner` keeps that alive."""
 
     owner: object

@@ -1,8 +1,7 @@
 """Finding devices: our own four kinds, and those that other packages add through an entry point."""
 
-from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_cache.errors import ArgumentError, DeviceError, KernelCacheError, suggestion
 from kernel_cache.runtime.context import DeviceContext, DeviceContextKey
@@ -13,8 +12,7 @@ _BUILT_IN = {"cpu": "CpuContext", "opencl": "OpenClContext", "cuda": "CudaContex
 _contexts: dict[DeviceContextKey, DeviceContext] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
+class Found(NamedTuple):
     """A device that is here, with its description; or a kind that is not, with the reason."""
 
     name: str

@@ -1,15 +1,15 @@
 """KernelCache: look a kernel up, or build it once and store it."""
 
+from __future__ import annotations
+
 import json
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, UntrustedError, explain_os_error, printable
-from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.names import check_name, check_new_name
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.counters import TIER_LAYER, TIER_REMOTE, Counters
@@ -19,9 +19,12 @@ from kernel_cache.store.report import Reporter, logger, wants_debug
 from kernel_cache.store.settings import NO_HOME, Settings
 from kernel_cache.store.units import parse_bound, parse_count, parse_duration, parse_size
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import datetime
+    from typing import Any
 
+    from kernel_cache.pack.enums import Processor
     from kernel_cache.store.arrivals import Arrivals
     from kernel_cache.store.directory import Directory
     from kernel_cache.store.explain import Explanation
@@ -110,6 +113,8 @@ class KernelCache:
             name = check_name(key)
             tier, pack, miss = self._lookup.find(name, None)
         if processor is not None:
+            from kernel_cache.pack.enums import Processor
+
             wanted = Processor.parse(processor)
             if pack is not None and not wanted.admits(pack.json_info.processor):
                 pack, miss = None, miss or Miss()
@@ -194,7 +199,7 @@ class KernelCache:
         names = None if keys is None else [identify(key)[0] for key in keys]
         return self._lookup.preload(names, parse_size(max_size))
 
-    def explain(self, key: KernelKey) -> "Explanation":
+    def explain(self, key: KernelKey) -> Explanation:
         """Whether `key` would hit, and if not, how its fields differ from the nearest entry's."""
         from kernel_cache.store.explain import explain_fields
 
@@ -223,7 +228,7 @@ class KernelCache:
         damaged: bool = False,
         force: bool = False,
         dry_run: bool = False,
-    ) -> "Pruned":
+    ) -> Pruned:
         """Delete what is damaged or unused for `max_age` seconds, then the least recently used until the
         rest fit. With no rule, the cache's own limits apply. Foreign kernels go only with `force`."""
         from kernel_cache.store.limits import limits_of
@@ -238,7 +243,7 @@ class KernelCache:
             self._lookup.forget()
         return prune(self._directory, self._counters, rules)
 
-    def clear(self, *, force: bool = False, dry_run: bool = False) -> "Pruned":
+    def clear(self, *, force: bool = False, dry_run: bool = False) -> Pruned:
         """Delete every entry that kcache wrote, and with `force` foreign kernels too."""
         return self.prune(max_entries=0, force=force, dry_run=dry_run)
 
@@ -248,10 +253,10 @@ class KernelCache:
         names: Iterable[str] | None = None,
         *,
         device: str | None = None,
-        used_since: "float | str | datetime | None" = None,
+        used_since: float | str | datetime | None = None,
         compress: bool = False,
-        progress: "Progress | None" = None,
-    ) -> "Transfer":
+        progress: Progress | None = None,
+    ) -> Transfer:
         """Write entries of the directory as a bundle. A name may be a label, a folder or a glob."""
         from kernel_cache.store.transfer import Outflow, export_bundle
 
@@ -264,8 +269,8 @@ class KernelCache:
         names: Iterable[str] | None = None,
         *,
         replace: bool = False,
-        progress: "Progress | None" = None,
-    ) -> "Transfer":
+        progress: Progress | None = None,
+    ) -> Transfer:
         """Verify and copy the entries of a bundle, of any other ZIP file, or of a directory."""
         from kernel_cache.store.transfer import intake, take_tree
         from kernel_cache.store.tree import open_tree
@@ -279,10 +284,10 @@ class KernelCache:
         names: Iterable[str] | None = None,
         *,
         device: str | None = None,
-        used_since: "float | str | datetime | None" = None,
+        used_since: float | str | datetime | None = None,
         replace: bool = False,
-        progress: "Progress | None" = None,
-    ) -> "Transfer":
+        progress: Progress | None = None,
+    ) -> Transfer:
         """Copy entries of the directory to the remote. They are chosen as for `export`."""
         from kernel_cache.store.sync import push
         from kernel_cache.store.transfer import Outflow
@@ -290,8 +295,8 @@ class KernelCache:
         return push(self._connection(writes=True), Outflow(self, names, device, used_since), replace, progress)
 
     def pull(
-        self, names: Iterable[str] | None = None, *, replace: bool = False, progress: "Progress | None" = None
-    ) -> "Transfer":
+        self, names: Iterable[str] | None = None, *, replace: bool = False, progress: Progress | None = None
+    ) -> Transfer:
         """Verify and copy entries of the remote to the directory."""
         from kernel_cache.store.sync import pull
         from kernel_cache.store.transfer import intake
@@ -314,7 +319,7 @@ class KernelCache:
         if "_fleet" in vars(self):
             self._fleet.connection.close()
 
-    def __enter__(self) -> "KernelCache":
+    def __enter__(self) -> KernelCache:
         return self
 
     def __exit__(self, *_exception: object) -> None:
@@ -324,7 +329,7 @@ class KernelCache:
         return f"KernelCache({self.path!r})"
 
     @cached_property
-    def _directory(self) -> "Directory":
+    def _directory(self) -> Directory:
         from kernel_cache.store.directory import Directory
 
         return Directory(
@@ -332,24 +337,24 @@ class KernelCache:
         )
 
     @cached_property
-    def _writer(self) -> "Writer":
+    def _writer(self) -> Writer:
         from kernel_cache.store.writer import Writer
 
         return Writer(self._directory, self._settings, self._counters, self._reporter)
 
     @cached_property
-    def _arrivals(self) -> "Arrivals":
+    def _arrivals(self) -> Arrivals:
         from kernel_cache.store.arrivals import Arrivals
 
         return Arrivals(self)
 
     @cached_property
-    def _fleet(self) -> "Fleet":
+    def _fleet(self) -> Fleet:
         from kernel_cache.store.fleet import Fleet
 
         return Fleet(self._settings, self._lookup, self._counters, self._reporter)
 
-    def _connection(self, *, writes: bool) -> "Connection":
+    def _connection(self, *, writes: bool) -> Connection:
         url = self._settings.remote
         if url is None:
             raise ArgumentError("there is no remote; set KCACHE_REMOTE to a URL such as redis://host or s3://bucket")

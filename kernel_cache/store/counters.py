@@ -2,8 +2,8 @@
 
 import os
 import sys
-import threading
 import weakref
+from _thread import RLock  # `threading` takes as long to import as forty hits
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -37,7 +37,7 @@ class Counters:
         self._flushed: dict[str, int] = {}
         self._flushed_for_run: dict[str, int] = {}
         self._used: dict[str, None] = {}
-        self._flushing = threading.RLock()
+        self._flushing = RLock()
         self._flushes_at_exit = False
 
     def add(self, name: str, amount: int = 1) -> None:

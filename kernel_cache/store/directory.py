@@ -17,8 +17,8 @@ Every method may raise OSError; the callers decide what that means.
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from kernel_cache.errors import NotAKernelError
 from kernel_cache.pack.files import read_start
@@ -195,13 +195,8 @@ class Directory:
             os.lstat(source)
             self.in_its_folder(path, lambda: os.rename(source, path))
 
-    @contextmanager
-    def _drafts(self, name: str) -> Iterator["_Drafts"]:
-        drafts = _Drafts(self, f"{self.temporary_folder}/{name}.{_unique()}")
-        try:
-            yield drafts
-        finally:
-            drafts.discard()
+    def _drafts(self, name: str) -> "_Drafts":
+        return _Drafts(self, f"{self.temporary_folder}/{name}.{_unique()}")
 
 
 class _Drafts:
@@ -218,13 +213,19 @@ class _Drafts:
 
     def write(self, role: str, data: bytes) -> str:
         path = self.reserve(role)
-        self._directory.in_its_folder(path, lambda: _write_new(path, data))
+        try:
+            _write_new(path, data)
+        except FileNotFoundError:
+            self._directory.in_its_folder(path, lambda: _write_new(path, data))
         return path
 
     def forget(self, *moved: str) -> None:
         self._paths = [path for path in self._paths if path not in moved]
 
-    def discard(self) -> None:
+    def __enter__(self) -> "_Drafts":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
         for path in self._paths:
             with suppress(OSError):
                 os.unlink(path)
@@ -253,9 +254,9 @@ def _is_our_tag(path: str) -> bool:
 def _write_new(path: str, data: bytes) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]
+        done = os.write(descriptor, data)
+        while done < len(data):
+            done += os.write(descriptor, memoryview(data)[done:])
     finally:
         os.close(descriptor)
 

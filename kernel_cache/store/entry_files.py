@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum
 from glob import escape, glob
-from typing import Any
+from typing import Any, NamedTuple
+
+import orjson
 
 from kernel_cache.errors import DamagedError, NewerFormatError
 from kernel_cache.pack.careful import binary_names, listed_files, read_document
@@ -15,7 +16,9 @@ from kernel_cache.pack.files import read_start
 from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_suffix
 from kernel_cache.pack.request import has_our_info
-from kernel_cache.pack.seal import MEMBER, check_seal, is_untouched
+from kernel_cache.pack.seal import FORMAT, MEMBER, check_seal, is_untouched
+
+_SMALL_JSON_BYTES = 8192
 
 
 class Author(Enum):
@@ -25,8 +28,7 @@ class Author(Enum):
     UNKNOWN = "unknown"  # the JSON is too damaged to tell
 
 
-@dataclass(frozen=True, slots=True)
-class EntryFiles:
+class EntryFiles(NamedTuple):
     """The paths that may belong to an entry besides its JSON, with its binary last."""
 
     author: Author
@@ -39,11 +41,13 @@ def entry_files(base: str, json_path: str | None = None) -> EntryFiles:
     An absent JSON is a FileNotFoundError, and one that is no kernel's a NotAKernelError.
     """
     json_path = json_path or base + ".json"
+    if (files := _files_of_untouched(base, json_path)) is not None:
+        return files
     try:
         raw, document = read_document(json_path)
         check_seal(raw, document, json_path)
         further = _further_files(base, listed_files(document, json_path))
-        binaries = _binaries(base, raw, document)
+        binaries = _binaries(base, document)
     except NewerFormatError:
         return EntryFiles(Author.NEWER, ())
     except DamagedError:
@@ -73,17 +77,32 @@ def guess_entry_files(base: str, json_path: str) -> EntryFiles:
 def size_on_disk(paths: Iterable[str]) -> int:
     total = 0
     for path in paths:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        try:  # noqa: SIM105 (`suppress` costs as much as the call)
             total += os.lstat(path).st_size
+        except (FileNotFoundError, NotADirectoryError):
+            pass
     return total
 
 
-def _binaries(base: str, raw: bytes, document: Mapping[str, Any]) -> list[str]:
-    member = document.get(MEMBER, {})
+def _files_of_untouched(base: str, json_path: str) -> EntryFiles | None:
+    """The quick way, which a scan takes for nearly every entry."""
+    raw = read_start(json_path, _SMALL_JSON_BYTES)
+    if not is_untouched(raw):
+        return None
+    try:
+        document = orjson.loads(raw)
+        member, stem = document[MEMBER], base.rpartition("/")[2]
+        is_plain = document.get("binFileName", stem) == stem and "objSha256" not in document
+        if is_plain and member["format"] == FORMAT and not member["requires"] and is_suffix(member["suffix"]):
+            further = _further_files(base, listed_files(document, json_path)) if "files" in member else ()
+            return EntryFiles(Author.KCACHE, (base + ".info", *further, base + member["suffix"]))
+    except (LookupError, TypeError, ValueError, AttributeError, DamagedError):
+        pass
+    return None
+
+
+def _binaries(base: str, document: Mapping[str, Any]) -> list[str]:
     folder, stem = os.path.split(base)
-    is_plain = document.get("binFileName", stem) == stem and "objSha256" not in document
-    if is_plain and is_untouched(raw) and is_suffix(member.get("suffix")):
-        return [base + member["suffix"]]
     # A binary that is found through `binFileName` may serve other JSON files too, so it is never deleted.
     names = binary_names(stem, KernelJsonInfo.parse(document))
     own = [name for name in names if os.path.splitext(name)[0] == stem and os.path.lexists(os.path.join(folder, name))]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernel_cache.errors import NotAKernelError
 from kernel_cache.store.directory import Directory
@@ -13,8 +13,7 @@ from kernel_cache.store.records import RECORD_SUFFIX, entries_of, is_record
 from kernel_cache.store.scan import list_tree
 
 
-@dataclass(frozen=True, slots=True)
-class Item:
+class Item(NamedTuple):
     name: str
     author: Author
     size: int

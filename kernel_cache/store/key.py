@@ -1,16 +1,20 @@
 """KernelKey: the hash of everything that goes into a build."""
 
-import json
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from hashlib import sha256
 from math import isfinite
-from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief
 from kernel_cache.pack.canonical import encode
-from kernel_cache.pack.jsonio import freeze
+from kernel_cache.pack.jsonio import compact_json, freeze
 from kernel_cache.pack.names import check_stem
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _VERSION_TAG = b"kcache key 1\0"
 _MAX_LABEL_BYTES = 160
@@ -71,7 +75,7 @@ class KernelKey:
     def _request(self) -> bytes:
         """The text of the entry's `.info`."""
         request = {"label": self._label, "key": self._digest, "fields": recorded(self._fields)}
-        return json.dumps(request, separators=(",", ":")).encode() + b"\n"
+        return compact_json(request).encode() + b"\n"
 
 
 def label_of(name: str) -> str:

@@ -18,7 +18,7 @@ from kernel_cache.store.directory import Directory
 from kernel_cache.store.entry_files import Author
 from kernel_cache.store.inventory import Item, remove_dead_records, remove_if_unchanged, take_inventory, trim
 from kernel_cache.store.locks import EntryLock
-from kernel_cache.store.settings import DEFAULT_MAX_SIZE, Settings
+from kernel_cache.store.settings import DEFAULT_MAX_SIZE, SETTINGS_FILE, Settings
 from kernel_cache.store.sweep import sweep
 
 Amount = tuple[float, float]  # bytes and entries
@@ -29,6 +29,9 @@ _TOLERATED = 1.02
 _EVICTOR_WAIT_SECONDS = 10.0
 _RECOUNT_SECONDS = 86400  # finds entries that were copied in or deleted by hand
 _PUBLISH_EVERY = 256
+_FRESH_SECONDS = 0.1
+_RUN_STARTS_AT = 64
+_UNPUBLISHED_SHARE = 0.005
 _EVICTION_LOCK = ".eviction"  # no entry has a hidden name
 
 
@@ -48,14 +51,43 @@ class Limiter:
         self._counters = counters
         # What the last eviction could not delete. Without this, each insert would scan again.
         self._stuck = (0.0, 0.0)
+        self._settings_path = os.path.join(directory.root, SETTINGS_FILE)
+        self._known: tuple[object, float, Amount] | None = None
+        self._inserts = 0
+        # Until when, and up to which counts of its own, this process may keep its inserts to itself.
+        self._room_until = 0.0
+        self._room = (0.0, 0.0)
 
     def limits(self) -> Amount:
-        # Read each time, so that a running process does not trim a cache whose limits were just raised.
-        return limits_of(self._settings.refreshed(), self._directory)
+        """As they are now, so that a running process does not trim a cache whose limits were just raised."""
+        try:
+            status = os.stat(self._settings_path)
+            stamp: object = (status.st_ino, status.st_size, status.st_ctime_ns)
+        except OSError as error:
+            stamp = error.errno
+        now = time.monotonic()
+        # A file can change twice within one tick of its clock, and the directory can lose its tag.
+        if self._known is None or self._known[0] != stamp or now - self._known[1] > _FRESH_SECONDS:
+            self._known = (stamp, now, limits_of(self._settings.refreshed(), self._directory))
+        return self._known[2]
+
+    def can_wait(self) -> bool:
+        """Whether this is a run of inserts, and those not yet in the tally are too few to matter."""
+        self._inserts += 1
+        if self._inserts < _RUN_STARTS_AT or self._known is None or time.monotonic() > self._room_until:
+            return False
+        own = self._counters.own
+        return own("added_bytes") < self._room[0] and own("added_entries") < self._room[1]
 
     def enforce(self, limits: Amount, newest: str) -> None:
         """Publish this process's counts and evict if that is due, sparing the entry `newest`."""
         totals = self._counters.flush()
+        own = (self._counters.own("added_bytes"), self._counters.own("added_entries"))
+        size, count = (
+            added + min(limit * _UNPUBLISHED_SHARE, limit - used)
+            for added, limit, used in zip(own, limits, _usage(totals), strict=True)
+        )
+        self._room, self._room_until = (size, count), time.monotonic() + _FRESH_SECONDS
         if limits == (inf, inf) or not self._is_due(totals, limits):
             return
 
@@ -66,7 +98,7 @@ class Limiter:
             left_to_the_evictor = not _exceeds(_usage(self._counters.totals()), limits, _TOLERATED)
             return left_to_the_evictor
 
-        with EntryLock.of(self._directory, _EVICTION_LOCK) as lock:
+        with EntryLock.of(self._directory, _EVICTION_LOCK, for_build=True) as lock:
             with suppress(OSError):  # without locks, several writers may scan at once
                 lock.acquire(_EVICTOR_WAIT_SECONDS, is_tolerable)
             if not left_to_the_evictor and self._is_due(totals := self._counters.totals(), limits):

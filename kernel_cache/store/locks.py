@@ -7,6 +7,7 @@ A holder deletes its lock file before letting go, so that lock files do not pile
 So whoever gets a lock checks that the path still names the file that it locked.
 """
 
+import fcntl
 import os
 import threading
 import time
@@ -29,19 +30,41 @@ _LONGEST_POLL_SECONDS = 0.05
 _held: set[tuple[int, int, str]] = set()
 
 
-class EntryLock:
-    """Leaving the `with` block lets go of the lock, if `acquire` got it."""
+class _BriefLock:
+    """The same `flock`, for a few file calls. filelock also keeps a lock from a child that is forked during a
+    build, but costs more than a whole eviction."""
 
-    def __init__(self, directory: Directory, path: str) -> None:
+    def __init__(self, path: str, on_acquired: Callable[[int], None]) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+        on_acquired(self._descriptor)
+
+    def release(self) -> None:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        finally:
+            os.close(self._descriptor)
+
+
+class EntryLock:
+    """Leaving the `with` block lets go of the lock, if `acquire` got it. Only a lock `for_build` names its holder."""
+
+    def __init__(self, directory: Directory, path: str, *, for_build: bool = False) -> None:
+        self._for_build = for_build
         self._directory = directory
         self._path = path
         self._owner = (os.getpid(), threading.get_ident(), path)
-        self._lock: BaseFileLock | None = None
+        self._lock: BaseFileLock | _BriefLock | None = None
         self._descriptor = -1
 
     @classmethod
-    def of(cls, directory: Directory, name: str) -> "EntryLock":
-        return cls(directory, f"{directory.lock_folder}/{xxh3_128_hexdigest(os.fsencode(name))}.lock")
+    def of(cls, directory: Directory, name: str, *, for_build: bool = False) -> "EntryLock":
+        path = f"{directory.lock_folder}/{xxh3_128_hexdigest(os.fsencode(name))}.lock"
+        return cls(directory, path, for_build=for_build)
 
     def acquire(self, timeout: float = 0, give_up: Callable[[float], bool] | None = None) -> bool:
         """Wait for the lock until `timeout`, or until `give_up(seconds waited)`. OSError: locks do not work."""
@@ -80,32 +103,37 @@ class EntryLock:
         self._release()
 
     def _try(self) -> bool:
-        from filelock import FileLock, Timeout  # slower to import than a whole warm build
-
         if not os.path.isdir(self._directory.lock_folder):
             # Before filelock does it, which would leave a new cache without its tag.
             self._directory.make_folder(self._directory.lock_folder)
-        # A soft lock is a marker file, which a crash leaves locked for ever.
-        self._lock = FileLock(self._path, fallback_to_soft=False, on_acquired=self._remember)
         try:
-            self._lock.acquire(blocking=False)
-        except (Timeout, FileNotFoundError):
-            self._lock = None
+            self._lock = self._file_lock() if self._for_build else _BriefLock(self._path, self._remember)
+        except (BlockingIOError, FileNotFoundError):
             return False
-        except BaseException as error:
-            self._lock = None
-            if isinstance(error, OSError):
-                with suppress(OSError):
-                    if os.path.getsize(self._path) == 0:  # no holder has signed it, and nobody will sweep it
-                        os.unlink(self._path)
+        except OSError:
+            with suppress(OSError):
+                if os.path.getsize(self._path) == 0:  # no holder has signed it, and nobody will sweep it
+                    os.unlink(self._path)
             raise
         if not self._is_current():
             self._release()
             return False
-        with suppress(OSError):
-            signature = f"process {os.getpid()} on {os.uname().nodename}\n{time.monotonic_ns()}\n"
-            os.pwrite(self._descriptor, os.fsencode(signature), 0)
+        if self._for_build:
+            with suppress(OSError):
+                signature = f"process {os.getpid()} on {os.uname().nodename}\n{time.monotonic_ns()}\n"
+                os.pwrite(self._descriptor, os.fsencode(signature), 0)
         return True
+
+    def _file_lock(self) -> "BaseFileLock":
+        from filelock import FileLock, Timeout  # slower to import than a whole warm build
+
+        # A soft lock is a marker file, which a crash leaves locked for ever.
+        lock = FileLock(self._path, fallback_to_soft=False, on_acquired=self._remember)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise BlockingIOError from None
+        return lock
 
     def _remember(self, descriptor: int) -> None:
         self._descriptor = descriptor

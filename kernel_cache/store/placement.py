@@ -236,4 +236,4 @@ def _info_for(request: Request, base: str) -> bytes | None:
     info = info_of(request.pack)
     if request.key is None or (info is not None and request.pack._member().get("key") in (None, request.key.digest)):
         return info
-    return None if os.path.lexists(base + ".info") else request.key._request()
+    return None if os.access(base + ".info", os.F_OK, follow_symlinks=False) else request.key._request()

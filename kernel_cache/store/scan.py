@@ -15,10 +15,9 @@ from kernel_cache.errors import (
     describe,
     printable,
 )
-from kernel_cache.pack.careful import binary_names, read_carefully
 from kernel_cache.pack.files import OtherFiles
 from kernel_cache.pack.names import FILES_SUFFIX, is_skipped_folder
-from kernel_cache.store.portable import check_info
+from kernel_cache.pack.reader import verify_untouched
 from kernel_cache.store.records import is_record
 from kernel_cache.store.tree import Tree
 
@@ -118,12 +117,15 @@ def list_folder(path: str) -> tuple[list[str], list[str]]:
 def judge(tree: Tree, name: str, trust: "Trust | None" = None) -> Verdict | None:
     """Verify one JSON file and whatever it describes. None if it has gone since it was listed."""
     path = f"{tree.prefix}{name}.json"
+    if trust is None and not isinstance(tree, OtherFiles) and (size := verify_untouched(path)) is not None:
+        return Verdict(name, Status.OK, None, size)
+    from kernel_cache.pack.careful import binary_names
+    from kernel_cache.store.portable import check_info
+
     try:
+        pack = tree.pack(name)
         if isinstance(tree, OtherFiles):
-            check_info(pack := tree.pack(name))
-        else:
-            pack = read_carefully(path)
-            pack._is_brought_in = tree.is_brought_in
+            check_info(pack)
         names = binary_names(pack.name, pack.json_info)
         if trust is not None:
             trust.check(name, pack)

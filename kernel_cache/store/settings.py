@@ -1,15 +1,19 @@
 """A cache's settings: from arguments, else the environment, else the directory's `kcache.toml`."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, brief
 from kernel_cache.pack.files import read_toml
 from kernel_cache.store.units import parse_count, parse_duration, parse_size, parse_switch
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from kernel_cache.store.remotes.url import RemoteUrl
     from kernel_cache.store.signing import Signer, Trust
 
@@ -37,13 +41,13 @@ def _absolute(path: str) -> str:
         return path
 
 
-def _parse_remote(value: object) -> "RemoteUrl | None":
+def _parse_remote(value: object) -> RemoteUrl | None:
     from kernel_cache.store.remotes.url import RemoteUrl
 
     return None if str(value).strip().lower() in ("", "none", "false") else RemoteUrl(str(value))
 
 
-def _parse_signing_key(value: object) -> "Signer | None":
+def _parse_signing_key(value: object) -> Signer | None:
     if not value:
         return None
     from kernel_cache.store.signing import Signer
@@ -51,7 +55,7 @@ def _parse_signing_key(value: object) -> "Signer | None":
     return Signer(str(value).strip())
 
 
-def _parse_trusted_keys(value: object) -> "Trust | None":
+def _parse_trusted_keys(value: object) -> Trust | None:
     if not value:
         return None
     from kernel_cache.store.signing import Trust
@@ -72,7 +76,7 @@ def _parse_timeout(value: object) -> float:
     return seconds
 
 
-def trust_of(keys: object) -> "Trust | None":
+def trust_of(keys: object) -> Trust | None:
     """The trusted keys that are given, else those of the environment."""
     blamed, value = ("trusted_keys", keys) if keys is not None else (_TRUST, os.environ.get(_TRUST, "").strip())
     try:
@@ -106,11 +110,11 @@ class Settings:
     max_size: int | None = None  # None: the default if kcache created the directory. 0: no limit.
     max_entries: int = 0
     layers: tuple[str, ...] = ()
-    remote: "RemoteUrl | None" = None
+    remote: RemoteUrl | None = None
     remote_readonly: bool = False
     remote_timeout: float = 10.0
-    signing_key: "Signer | None" = None
-    trusted_keys: "Trust | None" = None
+    signing_key: Signer | None = None
+    trusted_keys: Trust | None = None
     lock_timeout: float = 600.0
     readonly: bool = False
     no_compile: bool = False
@@ -146,7 +150,7 @@ class Settings:
             raise KernelCacheError(NO_HOME)
         return self.directory
 
-    def refreshed(self) -> "Settings":
+    def refreshed(self) -> Settings:
         """A copy that has the directory's settings as they are now."""
         fresh = object.__new__(Settings)
         fresh.sources = {name: source for name, source in self.sources.items() if source != SETTINGS_FILE}

@@ -61,7 +61,7 @@ class Writer:
             return is_pointless
 
         self._notice_deletion()
-        with EntryLock.of(self._directory, name) as lock:
+        with EntryLock.of(self._directory, name, for_build=True) as lock:
             try:
                 timed_out = not lock.acquire(timeout, give_up) and not is_pointless
             except OSError as error:
@@ -76,7 +76,8 @@ class Writer:
 
     def insert(self, request: Request) -> Placed:
         placed = self.keep(request)
-        self.settle(request.name)
+        if not self._limiter.can_wait():
+            self.settle(request.name)
         return placed
 
     def keep(self, request: Request) -> Placed:
@@ -178,7 +179,8 @@ class Writer:
 
     def _count(self, placed: Placed) -> Placed:
         self._counters.add("stores", placed.written)
-        self._counters.add("repairs", placed.repaired)
+        if placed.repaired:
+            self._counters.add("repairs")
         self._counters.grow(placed.added_bytes, placed.added_entries)
         return placed
 

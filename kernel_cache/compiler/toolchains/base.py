@@ -4,8 +4,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_cache.compiler.dependencies import Dependencies
 from kernel_cache.compiler.depfile import parse_depfile
@@ -32,8 +31,7 @@ _UNKEYABLE_FLAG = re.compile(
 _DEPFILE_FLAG = re.compile(r"(?:-Wp,)?-M")
 
 
-@dataclass(slots=True)
-class Output:
+class Output(NamedTuple):
     pack: KernelPack
     warnings: str
     reads: Reads
@@ -240,8 +238,7 @@ def keyed_environment(host: Host, variables: Sequence[str]) -> dict[str, str]:
     return host.once(("environment", *variables), read)
 
 
-@dataclass(frozen=True, slots=True)
-class HostPreprocessor:
+class HostPreprocessor(NamedTuple):
     """What gcc or clang prints with `-E -v`, in the C locale."""
 
     folders: list[str]

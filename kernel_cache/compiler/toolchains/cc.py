@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_cache.compiler.host import Host, host_target
 from kernel_cache.compiler.includes import Reads
@@ -48,8 +47,7 @@ def split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
     return compiling, linking
 
 
-@dataclass(frozen=True, slots=True)
-class _Probe:
+class _Probe(NamedTuple):
     preprocessor: HostPreprocessor
     macros: frozenset[str]
 

@@ -1,10 +1,11 @@
 """A bundle, a wheel or any other ZIP file, as a tree of kernels."""
 
+from __future__ import annotations
+
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from kernel_cache.errors import DamagedError, NotAKernelError, describe, printable
 from kernel_cache.pack.files import MAX_JSON_BYTES, OtherFiles, absent
@@ -14,6 +15,7 @@ from kernel_cache.pack.reader import read_pack_from, read_untouched
 from kernel_cache.store.bundles.zip_file import Member, ZipFile, stamp_of
 from kernel_cache.store.tree import Tree
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kernel_cache.store.scan import Listing
 
@@ -44,7 +46,7 @@ class Archive(OtherFiles, Tree):
             self.read(path, MAX_JSON_BYTES)  # a bundle holds nothing but kernels
             raise DamagedError(f"{path}: is not a kernel's JSON") from None
 
-    def listing(self) -> "Listing":
+    def listing(self) -> Listing:
         from kernel_cache.store.scan import Listing, Status, Verdict, list_tree
 
         try:
