@@ -108,6 +108,26 @@ def test_single_operator_with_a_workspace_a_scalar_and_a_cleared_output(manager)
 
 
 @on_cpu
+def test_formats_and_sizes_of_a_node_must_be_its_kernels(manager):
+    kernel = Kernel(
+        name="copy", args=["in x: int8[n]", "out y: int8[n]"], body="y(gid0) = x(gid0);", formats={"x": "NHWC"}
+    )
+
+    def prepared(op, layout, **more):
+        graph = KernelGraph()
+        graph.add_node(op, graph.add_input("x", "int8", [3], layout), "y", **more)
+        return graph.prepare(manager, [kernel])
+
+    assert prepared("copy", "NHWC")(np.int8([1, 2, 3])).tolist() == [1, 2, 3]
+    with pytest.raises(SelectionError):
+        prepared("copy", "ND")
+    with pytest.raises(ArgumentError, match="x has the format ND, and its kernel takes NHWC"):
+        prepared(kernel, "ND")
+    with pytest.raises(ArgumentError, match="'n' is 2, but the inputs' shapes give 3"):
+        prepared(kernel, "NHWC", scalars={"n": 2})
+
+
+@on_cpu
 def test_device_may_override_each_step(manager, monkeypatch):
     class Steps(GraphSteps):
         def plan_memory(self, buffers):
@@ -147,6 +167,8 @@ def test_mistakes_are_named_and_leak_nothing(manager):
     graph = network()
     for wrong, message in [
         (lambda: graph.add_node("relu", "y2", "z"), "has no tensor 'y2'"),
+        (lambda: graph.add_node("relu", "x", {"z": "float32"}), r"not \(dtype, shape\)"),
+        (lambda: graph.prepare(manager, KERNELS[0]), "kernels: expected a list"),
         (lambda: graph.add_node("relu", "x", "y1"), "'y1' has a source already"),
         (
             lambda: graph.prepare(manager, KERNELS)(X[:3]),

@@ -144,6 +144,27 @@ def test_view_is_refused_in_the_axes_whose_strides_are_not_used(manager):
     np.testing.assert_array_equal(result, GRID.sum(1))
 
 
+def test_min_max_and_abs_take_any_types_and_a_kernel_may_be_named_like_a_function(manager):
+    kernel = Kernel(name="exp", args=["in x: float32[n]", "out y: float32[n]"])
+    kernel.body = "y(gid0) = abs(x(max(gid0 - 1, 0))) + min(x(gid0), 0) + exp(0.0f);"
+    assert manager.load(kernel)(np.float32([-1.5, 2, -3])).tolist() == [1, 2.5, 0]
+    kernel.body = "y(gid0) = x[gid0] + x(0);"
+    with pytest.raises(ArgumentError, match="which takes any view, and x"):
+        manager.load(kernel)
+
+
+@pytest.mark.parametrize("manager", ["opencl"], indirect=True)
+def test_host_views_that_would_be_copied_back_over_each_other_are_refused(manager):
+    mod, whole = (
+        manager.load(Kernel(args=["inout a: int8[n]", "inout b: int8[n]"], body="a(gid0) = 1; b(gid0) = 2;")),
+        np.zeros(4, np.int8),
+    )
+    mod(whole[::2], whole[1::2])
+    assert whole.tolist() == [1, 2, 1, 2]
+    with pytest.raises(ArgumentError, match="'a' and 'b' overlap, and both are written"):
+        mod(whole[:3], whole[1:])
+
+
 def test_other_ranks_types_and_index_spaces(manager):
     args = ["in x: int8[a, 2, b, 3]", "inout big: uint64[]", "out y: bool[a, 2, b, 3]", "flip: bool"]
     kernel = Kernel(name="sign", args=[*args, TileOperand("most", "uint64", (), 2**64 - 1)], global_size=["a", "b"])

@@ -64,7 +64,7 @@ def meta(tmp_path):
 
 def test_exact_format_wins_and_an_agnostic_kernel_fits_any(meta):
     def chosen(*inputs, **more):
-        return meta.select("scale_mask", inputs, soc="Ascend910B", **more).name
+        return meta.select("scale_mask", inputs, soc="Ascend910B3", **more).name
 
     assert chosen(HALF) == chosen(HALF, None) == chosen(HALF, ("int32", "ND")) == chosen(("half", "NCHW")) == "half"
     assert chosen(np.zeros(3, np.float16), outputs=["float16"]) == "half"
@@ -101,7 +101,7 @@ def test_error_says_what_there_is_or_what_tells_them_apart(meta, arguments, mess
     assert message in str(raised.value)
 
 
-@pytest.mark.parametrize("inputs", ["float16", [("float16", 4)], [("float16", "ND", "n")], [()]])
+@pytest.mark.parametrize("inputs", ["float16", ("float16", "ND"), [("float16", 4)], [("float16", "ND", "n")], [()]])
 def test_wrong_tensor_is_named(meta, inputs):
     with pytest.raises(ArgumentError, match=r"dtype, format|expected a list"):
         meta.select("Conv2D", inputs)

@@ -13,6 +13,7 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import ITEM_SIZES
 from kernel_cache.runtime.host_arrays import Array, checked_layout
 from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.options import items
 from kernel_cache.store.meta import KernelMeta
 
 if TYPE_CHECKING:
@@ -105,14 +106,21 @@ class KernelGraph:
             raise ArgumentError(f"a node's op is a name, a Kernel or a KernelPack, not {type(op).__name__}")
         if "stream" in options:
             raise ArgumentError("a graph runs on one stream, which prepare() takes")
-        read = (inputs,) if isinstance(inputs, str) else tuple(inputs)
-        written = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        read = (inputs,) if isinstance(inputs, str) else tuple(items(inputs, "inputs"))
+        written = (
+            (outputs,)
+            if isinstance(outputs, str)
+            else tuple(outputs if isinstance(outputs, Mapping) else items(outputs, "outputs"))
+        )
         self._require(name for name in read if name is not None)
         if len(set(written)) < len(written):
             raise ArgumentError(f"a node's outputs must differ, and {list(written)} do not")
         stated = outputs if isinstance(outputs, Mapping) else {}
+        for name, described in stated.items():
+            if not isinstance(described, (tuple, list)) or len(described) not in (2, 3):
+                raise ArgumentError(f"outputs: {brief(name)} is {brief(described)}, not (dtype, shape)")
+        sizes = None if workspace_sizes is None else tuple(items(workspace_sizes, "workspace_sizes"))
         self._define({name: TensorType.of(*stated[name]) if name in stated else None for name in written})
-        sizes = None if workspace_sizes is None else tuple(workspace_sizes)
         self.nodes.append(Node(op, read, written, dict(scalars or {}), dict(attrs or {}), entry, sizes, options))
         return written[0] if len(written) == 1 else written
 

@@ -36,7 +36,7 @@ class PreparedGraph:
     def __init__(self, graph: KernelGraph, outputs: Sequence[str], steps: GraphSteps, stream: Any) -> None:
         self.context = context = steps.manager.context
         self.inputs, self.outputs = list(graph.inputs), list(outputs)
-        self.nodes = steps.drop_unused(graph.nodes, outputs)
+        self.nodes = steps.drop_unused(graph.nodes, [*outputs, *graph.inputs, *graph.constants])
         self.types = dict(graph.types)
         self._stream = stream
         self._lock = threading.Lock()
@@ -156,8 +156,18 @@ class PreparedGraph:
                 check_shape(argument, self.types[name].shape, symbols)
             if any(each.storage == "image" for each in signature.arguments):
                 raise ArgumentError("its kernel takes an image, and a graph's tensors are buffers")
+            for name in node.scalars.keys() & symbols.keys():
+                if node.scalars[name] != symbols[name]:
+                    raise ArgumentError(
+                        f"{name!r} is {node.scalars[name]}, but the inputs' shapes give {symbols[name]}"
+                    )
             bind_scalars(signature, node.scalars, symbols)
             workspaces = tuple(each.bytes_for(symbols) for each in signature.workspaces)
+        for given, taken in zip(node.inputs, choice.operator.inputs if choice.operator else (), strict=False):
+            if given is not None and self.types[given].format != taken.format and not taken.is_format_agnostic:
+                raise ArgumentError(
+                    f"{given} has the format {self.types[given].format}, and its kernel takes {taken.format}"
+                )
         for number, name in enumerate(node.outputs):
             tensor = described[number] if described and number < len(described) else None
             shape: list[Any] = [symbols.get(str(size), size) for size in tensor.shape or ()] if tensor else []

@@ -13,6 +13,7 @@ from kernel_cache.pack.signature import Signature, parse_signature
 from kernel_cache.runtime.kernel_mod import KernelMod
 from kernel_cache.runtime.memory_plan import Lifetime, plan_offsets
 from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.options import items
 from kernel_cache.store.meta import KernelMeta
 from kernel_cache.store.selection import Candidate, Index, Query, Wanted
 
@@ -32,11 +33,14 @@ class GraphSteps:
     def __init__(self, manager: KernelManager, kernels: Kernels, soc: str | None) -> None:
         self.manager = manager
         self.soc = soc
-        self._kernels = kernels if isinstance(kernels, KernelMeta) else list(kernels)
+        self._kernels = kernels if isinstance(kernels, KernelMeta) else items(kernels, "kernels")
 
-    def drop_unused(self, nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
-        """Without the nodes whose results nobody uses. To update a tensor in place is to have it as a result."""
-        needed, kept = set(outputs), []
+    def drop_unused(self, nodes: Sequence[Node], lasting: Sequence[str]) -> list[Node]:
+        """Without the nodes whose results nobody uses. To update a tensor in place is to have it as a result.
+
+        `lasting` names the tensors that outlive a run: the outputs, inputs and constants.
+        """
+        needed, kept = set(lasting), []
         for node in reversed(nodes):
             if needed.intersection([*node.outputs, *self.updated_by(node)]):
                 kept.append(node)
@@ -119,7 +123,7 @@ def _operators(kernel: Kernel | KernelPack) -> list[Operator]:
         return []
     return [
         replace(
-            from_args(kernel.entry, kernel.args, kernel.describe_operator()),
+            from_args(kernel.name, kernel.args, kernel.describe_operator()),
             processor=kernel.processor,
             socs=kernel.arch,
         )

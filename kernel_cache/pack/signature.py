@@ -65,12 +65,12 @@ class Argument:
         return f"{self.direction} {self.name}: {self.dtype}[{sizes}]{' image' * (self.storage == 'image')}"
 
     def takes_layout(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-        """Whether the kernel finds every item: each axis whose stride it is not told must be dense."""
+        """Whether the kernel finds every item: each stride that it is not told must be as in C order."""
         step = item_size = ITEM_SIZES[self.dtype]
         for axis in reversed(range(len(shape))):
             if shape[axis] > 1 and (strides[axis] % item_size if axis in self.free_axes else strides[axis] != step):
                 return 0 in shape
-            step = (strides[axis] if shape[axis] > 1 else step) * shape[axis]
+            step *= shape[axis]
         return True
 
     def shape_for(self, symbols: Mapping[str, int]) -> tuple[int, ...]:

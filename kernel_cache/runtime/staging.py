@@ -46,6 +46,7 @@ class Staging:
         self._is_on_device = not copies
         self._buffers = ExitStack()
         self._fetches: list[Callable[[], object]] = []
+        self._written: list[tuple[str, Array, object]] = []
         self._copied: dict[tuple[object, ...], Address] = {}
 
     def __enter__(self) -> "Staging":
@@ -115,6 +116,10 @@ class Staging:
             buffer = self._copied[place] = self._allocate(array.nbytes)
             self._context.copy_to_device(buffer, np.ascontiguousarray(array), self._stream)
         if argument.direction != "in":
+            for name, other, its_place in self._written:
+                if its_place != place and np.shares_memory(array, other):  # each would be copied back over the other
+                    raise ArgumentError(f"arguments {name!r} and {argument.name!r} overlap, and both are written")
+            self._written.append((argument.name, array, place))
             self._fetch_later(array, partial(self._context.copy_into, address=buffer, stream=self._stream))
         return Staged(array, array.shape), buffer.addr
 

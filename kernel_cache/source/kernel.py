@@ -170,10 +170,13 @@ class Kernel:
 
     def describe_operator(self) -> dict[str, Any]:
         """What `select` goes by, besides `args`. The operator's name is left out where it is the function's."""
-        return self.operator if self.name == self.entry else {"op": self.name} | self.operator
+        described = dict(self.operator)
+        if self.body is not None and self.text is None and (formats := self._given.get("formats")):
+            described["formats"] = formats  # they are checked once the operands are known
+        return described if self.name == self.entry else {"op": self.name} | described
 
     def for_device(self, processor: Processor | str = Processor.CPU) -> "Kernel":
-        """A copy that is ready to compile. For a body, `text` is the whole source."""
+        """A copy that is ready to compile, and is not to be changed. For a body, `text` is the whole source."""
         kernel = copy(self)
         if self.body is None or self.text is not None:
             return kernel
@@ -188,7 +191,12 @@ class Kernel:
             macros = "\n".join(value for _, value in self.defines)
             written = write_kernel(self.name, language, self._operands, self.body, items, macros)
             local_size = self._given.get("local_size") or written.local_size
-            given = self._given | {"args": written.args, "global_size": (), "local_size": local_size}
+            given = self._given | {
+                "entry": written.entry,
+                "args": written.args,
+                "global_size": (),
+                "local_size": local_size,
+            }
             kernel._describe(self.name, language, "", self._paths, given)
             if len(kernel.local_size) > 1:
                 raise ArgumentError("local_size: a body's work-items are launched in one dimension")

@@ -4,10 +4,10 @@ The body becomes a function of the operands and the work-item's index, so that `
 calls it in a loop on the CPU, and once per thread elsewhere.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
 from kernel_cache.errors import ArgumentError
 from kernel_cache.pack.signature import Argument, Component, Signature
@@ -30,7 +30,52 @@ _RESERVED = re.compile(
     r"|return|signed|sizeof|static|struct|switch|true|typedef|typeof|union|unsigned|void|volatile|while|asm"
     r"|constant|generic|global|kernel|local|pipe|private|read_only|read_write|uniform|write_only"
     r"|and|catch|class|delete|friend|namespace|new|not|operator|or|protected|public|template|this|throw|try|using"
-    r"|virtual|xor|blockDim|blockIdx|gridDim|threadIdx|min|max|main"
+    r"|virtual|xor|blockDim|blockIdx|gridDim|threadIdx|main"
+)
+# A kernel may have such a name, but its function cannot.
+_LIBRARY_FUNCTIONS = frozenset(
+    (
+        *dir(math),
+        *[
+            "abs",
+            "min",
+            "max",
+            "round",
+            "rint",
+            "fmax",
+            "fmin",
+            "rsqrt",
+            "sign",
+            "clamp",
+            "mix",
+            "step",
+            "dot",
+            "cross",
+            "select",
+            "shuffle",
+            "normalize",
+            "length",
+        ],
+        *[
+            "distance",
+            "any",
+            "all",
+            "mad",
+            "fma",
+            "tgamma",
+            "y0",
+            "y1",
+            "j0",
+            "j1",
+            "div",
+            "index",
+            "conj",
+            "norm",
+            "norm3d",
+            "rand",
+            "free",
+        ],
+    )
 )
 _COMMENT_OR_STRING = re.compile(r"//[^\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"", re.DOTALL)
 
@@ -38,6 +83,7 @@ _COMMENT_OR_STRING = re.compile(r"//[^\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"", re
 @dataclass(frozen=True, slots=True)
 class Written:
     text: str
+    entry: str
     args: tuple[str, ...]
     global_size: tuple[int | str, ...]
     local_size: tuple[int | str, ...]
@@ -55,7 +101,7 @@ def check_names(operands: Sequence[Operand]) -> None:
     meanings += [(symbol, "a size") for symbol in sorted(symbols - scalars)]
     seen: dict[str, str] = {}
     for name, meaning in meanings:
-        if _RESERVED.fullmatch(name):
+        if _RESERVED.fullmatch(name) or name in ("min", "max", "abs"):
             raise ArgumentError(
                 f"{name!r} cannot name {meaning.removesuffix(f' {name!r}')}: C, OpenCL, CUDA or kcache reserves it"
             )
@@ -80,6 +126,7 @@ class _Writer:
         self, name: str, language: str, operands: Sequence[Operand], body: str, items: Sequence[int | str], macros: str
     ) -> None:
         self._name = name
+        self._entry_name = f"{name}_kernel" if name in _LIBRARY_FUNCTIONS else name
         self._language = language
         self._body = re.sub(r"\r\n?", "\n", body.removeprefix("\ufeff"))
         self._tiles = [each for each in operands if isinstance(each, TileOperand)]
@@ -93,6 +140,11 @@ class _Writer:
         self._words = {*re.findall(r"\w+", code), *re.findall(r"\w+", " ".join(map(str, self._items)))}
         self._indexed = {word.removesuffix("_write") for word in re.findall(r"(\w+)\s*\(", code)}
         self._indexed |= set(re.findall(r"(\w+)\s*\(", code))
+        for name in (each.name for each in self._tensors if each.name in self._indexed):
+            if re.search(rf"(?<![\w.]){name}\s*[\[+]", code) and f"{name}_offset" not in self._words:
+                raise ArgumentError(
+                    f"its body has {name}(…), which takes any view, and {name}[…] with no {name}_offset"
+                )
         # Each size that is used, and is no scalar, is read from the first tensor that has it.
         self._sizes: dict[str, Argument] = {}
         for tensor in self._tensors:
@@ -123,11 +175,13 @@ class _Writer:
             *self._entry(", ".join(parameters), sizes, call),
         ]
         if self._language == "c":
-            return Written("\n".join(lines) + "\n", tuple(signature.texts), (), ())
-        count = prod(size for size in self._items if isinstance(size, int))
+            return Written("\n".join(lines) + "\n", self._entry_name, tuple(signature.texts), (), ())
+        count = math.prod(size for size in self._items if isinstance(size, int))
         factors = [size for size in self._items if isinstance(size, str)]
         total = "*".join(factors + [str(count)] * (count != 1)) if factors else count
-        return Written("\n".join(lines) + "\n", tuple(signature.texts), (total,), (_GROUP_SIZES[self._language],))
+        return Written(
+            "\n".join(lines) + "\n", self._entry_name, tuple(signature.texts), (total,), (_GROUP_SIZES[self._language],)
+        )
 
     def _arguments(self) -> Iterator[Argument]:
         for operand in self._operands:
@@ -158,15 +212,18 @@ class _Writer:
         has_half = any(each.dtype == "float16" and each.storage == "buffer" for each in self._tensors)
         if self._language == "c":
             yield from ("#include <stdbool.h>", "#include <tgmath.h>", "#undef I", "#undef complex")
-            for name, sign in (("min", "<"), ("max", ">")):
-                once = "__auto_type kc_x = (x); __auto_type kc_y = (y);"
-                yield f"#define {name}(x, y) ({{ {once} kc_x {sign} kc_y ? kc_x : kc_y; }})"
+            yield '#pragma GCC diagnostic error "-Wimplicit-function-declaration"'
         elif self._language == "cuda":
             yield from ["#include <cuda_fp16.h>"] * has_half
             yield from ("#ifndef INFINITY", "#define INFINITY __int_as_float(0x7f800000)", "#endif")
         elif has_half:
             yield "#pragma OPENCL EXTENSION cl_khr_fp16 : enable"
-        yield from (f"#undef {each.name}" for each in (*self._operands, *self._tiles))
+        yield from (
+            f"#undef {name}" for name in ("min", "max", "abs", *(each.name for each in (*self._operands, *self._tiles)))
+        )
+        # The languages' own differ in which types they take, and in what they do with a mix.
+        yield from ("#define min(x, y) ((x) < (y) ? (x) : (y))", "#define max(x, y) ((x) > (y) ? (x) : (y))")
+        yield "#define abs(x) ((x) < 0 ? -(x) : (x) + 0)"
 
     def _accessors(self, tensor: Argument) -> Iterator[str]:
         name, indices = tensor.name, [f"kc_{axis}" for axis in range(len(tensor.shape))]
@@ -195,7 +252,7 @@ class _Writer:
 
     def _entry(self, parameters: str, sizes: Iterable[str], call: str) -> Iterator[str]:
         start = {"c": "void", "opencl": "kernel void", "cuda": 'extern "C" __global__ void'}[self._language]
-        yield from (f"#undef {self._name}", f"{start} {self._name}({parameters or 'void'}) {{", *sizes)
+        yield from (f"#undef {self._entry_name}", f"{start} {self._entry_name}({parameters or 'void'}) {{", *sizes)
         extents = [f"((long){size})" for size in self._items]
         if self._language == "c":
             yield from (f"for (long gid{at} = 0; gid{at} < {size}; gid{at}++)" for at, size in enumerate(extents))

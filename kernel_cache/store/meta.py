@@ -6,7 +6,7 @@ from dataclasses import replace
 from errno import ENAMETOOLONG, ENOENT, ENOTDIR
 from typing import TYPE_CHECKING, Any
 
-from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError, explain_os_error
+from kernel_cache.errors import ArgumentError, DamagedError, KernelCacheError, NotAKernelError, explain_os_error
 from kernel_cache.pack.careful import read_document
 from kernel_cache.pack.enums import FusionType, OpPattern, Processor
 from kernel_cache.pack.names import check_name
@@ -85,11 +85,13 @@ class KernelMeta:
         """
         from kernel_cache.store.selection import Query, parse_wanted
 
+        if not isinstance(attrs, Mapping | None):
+            raise ArgumentError(f"attrs: expected names with values, not {type(attrs).__name__}")
         query = Query(
             str(op),
             parse_wanted(inputs, "inputs"),
             parse_wanted(outputs, "outputs"),
-            soc,
+            None if soc is None else str(soc),
             dict(attrs or {}),
             impl_mode,
             None if processor is None else Processor.parse(processor),

@@ -83,11 +83,11 @@ class Query:
     dtype: str | None = None  # of any of its tensors
 
     def cost(self, operator: Operator) -> tuple[int, ...] | None:
-        """How loosely the kernel fits, or None if it does not: by name, formats, shapes, then chip."""
+        """How loosely the kernel fits, or None if it does not: by formats, shapes, chip, then spelling."""
         tensors = operator.inputs + operator.outputs
         if not (
             (self.op is None or _plain(self.op) == _plain(operator.op))
-            and (self.soc is None or not operator.socs or _plain(self.soc) in map(_plain, operator.socs))
+            and (self.soc is None or not operator.socs or any(_is_chip(self.soc, each) for each in operator.socs))
             and all(name in operator.attrs and _same(operator.attrs[name], value) for name, value in self.attrs.items())
             and self.impl_mode in (None, operator.impl_mode)
             and (self.processor is None or self.processor.admits(operator.processor))
@@ -103,7 +103,7 @@ class Query:
         if None in costs:
             return None
         formats, shapes = (sum(each[part] for each in costs if each) for part in (0, 1))
-        return self.op != operator.op, formats, shapes, self.soc is not None and not operator.socs
+        return formats, shapes, self.soc is not None and not operator.socs, self.op != operator.op
 
     def __str__(self) -> str:
         sides = ["?" if side is None else ", ".join(map(str, side)) for side in (self.inputs, self.outputs)]
@@ -116,7 +116,11 @@ class Query:
 
 
 def parse_wanted(given: Iterable[Any] | None, what: str) -> list[Wanted | None] | None:
-    if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable | None):
+    if (
+        isinstance(given, (str, bytes, Mapping))
+        or not isinstance(given, Iterable | None)
+        or (isinstance(given, tuple) and given[1:] == ("ND",))
+    ):
         raise ArgumentError(f"{what}: expected a list such as [('float16', 'ND')], not {brief(given)}")
     return None if given is None else list(map(Wanted.parse, given))
 
@@ -227,6 +231,13 @@ def _same(value: Any, other: Any) -> bool:
     if isinstance(value, float) and isinstance(other, float):  # compilers write attributes as float32
         return value == other or abs(value - other) <= 1e-7 * abs(value)
     return bool(value == other)
+
+
+def _is_chip(wanted: str, built_for: str) -> bool:
+    """A device calls itself `Ascend910B3`, and its kernels are those of the family `ascend910b`."""
+    wanted, built_for = _plain(wanted), _plain(built_for)
+    is_family = re.fullmatch(r"ascend\d{3}.+", built_for) is not None
+    return wanted == built_for or (is_family and wanted.startswith(built_for) and wanted[len(built_for) :].isdecimal())
 
 
 def _plain(name: str) -> str:
