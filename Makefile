@@ -3,7 +3,7 @@ VENV ?= .venv
 BENCHMARKS ?= first_hit bundles insert verify builds launches triton_compile startup leaks
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-gpu lint bench stress kernel_meta clean
+.PHONY: demo test test-gpu test-lowest lint bench stress kernel_meta clean
 
 demo: $(VENV)/.installed
 	@PATH="$(BIN):$$PATH" sh fixtures/demo.sh
@@ -15,6 +15,13 @@ test: $(VENV)/.installed-dev
 # Apart from the others, which load a double of the driver.
 test-gpu: $(VENV)/.installed-dev
 	"$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
+
+# With the oldest version of each dependency that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv "$(VENV)/lowest"
+	sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' >"$(VENV)/lowest/pins"
+	"$(VENV)/lowest/bin/python" -m pip install --quiet --constraint "$(VENV)/lowest/pins" --editable ".[dev,all,runtimes]"
+	"$(VENV)/lowest/bin/python" -m pytest -n auto $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .

@@ -11,8 +11,8 @@ import kernel_cache
 
 # Each command's module, function and summary. A module is imported only when its command runs.
 COMMANDS = {
-    "ls": ("look", "ls", "List the kernels in a directory, a bundle or the cache."),
-    "show": ("look", "show", "Verify one kernel and describe it."),
+    "ls": ("ls", "ls", "List the kernels in a directory, a bundle or the cache."),
+    "show": ("show", "show", "Verify one kernel and describe it."),
     "verify": ("verify", "verify", "Check every kernel under each PATH, or in the cache."),
     "run": ("run", "run", "Run a kernel and time it."),
     "build": ("build", "build", "Compile the kernels of MANIFEST that are not cached."),

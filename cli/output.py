@@ -9,6 +9,7 @@ import click
 from kernel_cache.errors import printable
 
 _Item = TypeVar("_Item")
+_COLUMNS = 80
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 device_option = click.option(
@@ -38,16 +39,41 @@ def print_json(value: object) -> None:
 
 
 def print_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = (), indent: str = "") -> None:
-    """Columns as wide as their widest cell; those in `right` are aligned to the right."""
+    """Columns as wide as their widest cell; those in `right` are aligned to the right.
+
+    To fit 80 columns, the last one wraps. A name or a path is never cut, so one that is too long overflows its
+    own row, and on a terminal gets a line to itself.
+    """
     table = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    columns = [list(map(_width, column)) for column in zip(*table, strict=True)]
+    widths = list(map(max, columns))
+    if len(widths) > 1 and (excess := len(indent) + sum(widths) + 2 * (len(widths) - 1) - _COLUMNS) > 0:
+        widest = widths.index(max(widths))
+        widths[widest] = max((each for each in columns[widest] if each <= widths[widest] - excess), default=0)
     for row in table:
+        if len(row) > 1 and _width(row[0]) > widths[0] and sys.stdout.isatty():
+            say(indent + row[0])
+            row[0] = ""
         padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = (
+        *cells, last = (
             pad + cell if index in right else cell + pad
             for index, (cell, pad) in enumerate(zip(row, padding, strict=True))
         )
-        say((indent + "  ".join(cells)).rstrip())
+        start = indent + "".join(f"{cell}  " for cell in cells)
+        if _width(start + last.rstrip()) > _COLUMNS and _width(start) < _COLUMNS // 2:
+            say_wrapped(last, start)
+        else:
+            say((start + last).rstrip())
+
+
+def say_wrapped(text: str, start: str = "") -> None:
+    import textwrap
+
+    rest = " " * _width(start)
+    for number, line in enumerate(
+        textwrap.wrap(text, _COLUMNS - len(rest), break_long_words=False, break_on_hyphens=False)
+    ):
+        say((rest if number else start) + line)
 
 
 def with_progress(items: Iterable[_Item], length: int, label: str) -> Iterator[_Item]:

@@ -88,6 +88,7 @@ def test_show(kcache, tmp_path):
         "processor  aicore\n"
         "binary     .o for Ascend, 109 B\n"
         f"sha256     {tbe()['sha256']}\n"
+        "operator   Neg+Exp\n"
         "magic      RT_DEV_BINARY_MAGIC_ELF\n"
         "blocks     32\n"
         "\nentries\n  add__kernel0\n"

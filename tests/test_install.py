@@ -12,8 +12,6 @@ from pathlib import Path
 import pytest
 from support import FIXTURES, KCACHE, REPOSITORY
 
-import kernel_cache
-
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
@@ -70,20 +68,3 @@ def test_demo():
     environment = os.environ | {"PATH": f"{os.path.dirname(KCACHE)}:{os.environ['PATH']}"}
     summaries = re.findall(r"\d built, \d cached", run("sh", FIXTURES / "demo.sh", env=environment))
     assert summaries == ["2 built, 0 cached", "0 built, 2 cached", "1 built, 1 cached"]
-
-
-def test_every_public_name_resolves():
-    assert [getattr(kernel_cache, name).__name__ for name in kernel_cache.__all__] == kernel_cache.__all__
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/library.md", *(f"docs/{name}.md" for name in ("devices", "operands", "graphs", "runtimes"))],
-)
-def test_python_examples_run(page, tmp_path, opencl):
-    """A page's examples run in order, as one program."""
-    for folder in ("fixtures", "kernel_meta"):
-        shutil.copytree(REPOSITORY / folder, tmp_path / folder)
-    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-    assert examples
-    run(sys.executable, "-W", "error", "-c", "\n".join(examples), cwd=tmp_path)

@@ -75,7 +75,7 @@ def build_batch(
 def look_up(builder: Builder, kernels: Sequence[Kernel], options: Options, as_objects: bool) -> list[Outcome]:
     outcomes = []
     for kernel in map(builder.host.prepared, kernels):
-        outcomes.append(outcome := Outcome(kernel.name, kernel, as_objects and kernel.is_for_cpu))
+        outcomes.append(outcome := Outcome(kernel.name, kernel, as_objects and kernel._is_for_cpu))
         _plan(builder, outcome, partial(_job, builder, kernel, outcome.is_linked), options)
     return outcomes
 
@@ -139,10 +139,10 @@ def _link(builder: Builder, name: str, outcomes: list[Outcome], options: Options
 
 def _check_linkable(name: str, kernels: Sequence[Kernel]) -> None:
     check_stem(name)
-    if not any(kernel.is_for_cpu for kernel in kernels):
+    if not any(kernel._is_for_cpu for kernel in kernels):
         raise ArgumentError(f"there is no C or C++ kernel to link into {name}")
     for kernel in kernels:
-        if kernel.is_for_cpu and not IDENTIFIER.fullmatch(kernel.name):
+        if kernel._is_for_cpu and not IDENTIFIER.fullmatch(kernel.name):
             raise ArgumentError(f"{kernel.name}: a linked kernel is exported under its name, so that must be a C name")
-        if not kernel.is_for_cpu and kernel.name == name:
+        if not kernel._is_for_cpu and kernel.name == name:
             raise ArgumentError(f"{name}: is already the name of a kernel that is not linked")

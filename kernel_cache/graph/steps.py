@@ -123,7 +123,7 @@ def _operators(kernel: Kernel | KernelPack) -> list[Operator]:
         return []
     return [
         replace(
-            from_args(kernel.name, kernel.args, kernel.describe_operator()),
+            from_args(kernel.name, kernel.args, kernel._describe_operator()),
             processor=kernel.processor,
             socs=kernel.arch,
         )

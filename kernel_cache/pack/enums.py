@@ -91,7 +91,7 @@ class FusionType(StrEnum):
         return _member(cls, value, "fusion type")
 
     @classmethod
-    def parse_loosely(cls, value: object) -> "FusionType":
+    def _parse_loosely(cls, value: object) -> "FusionType":
         try:
             return cls.parse(str(value))
         except ArgumentError:

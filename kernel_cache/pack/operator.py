@@ -107,7 +107,7 @@ def _foreign(
     chip = as_mapping(graph.get("SocInfo") or request.get("SocInfo") or single.get("socInfo"))
     soc = chip.get("socVersion") or single.get("socVersion") or next(reversed(_CHIP_FOLDER.findall(path)), None)
     modes = [node.get("implMode") or node.get("op_impl_mode") for node in (*nodes, chip)]
-    kinds = [FusionType.parse_loosely(node.get("pattern")) for node in nodes]
+    kinds = [FusionType._parse_loosely(node.get("pattern")) for node in nodes]
     is_agnostic = bool(inputs + outputs) and all(each.is_format_agnostic for each in inputs + outputs)
     return Operator(
         op=_name(info, support, request, nodes),

@@ -132,7 +132,7 @@ class Kernel:
         return _PROCESSORS.get(self.language or "", Processor.UNKNOWN)
 
     @property
-    def is_for_cpu(self) -> bool:
+    def _is_for_cpu(self) -> bool:
         return self.processor is Processor.CPU
 
     @property
@@ -168,7 +168,7 @@ class Kernel:
         kernel = self if self.body is None else self.for_device(self.processor if self.language else Processor.OPENCL)
         return kernel_arguments(parse_signature(kernel.args or ()).arguments)
 
-    def describe_operator(self) -> dict[str, Any]:
+    def _describe_operator(self) -> dict[str, Any]:
         """What `select` goes by, besides `args`. The operator's name is left out where it is the function's."""
         described = dict(self.operator)
         if self.body is not None and self.text is None and (formats := self._given.get("formats")):
@@ -203,7 +203,7 @@ class Kernel:
         kernel.text, kernel.global_size, kernel._operands = written.text, written.global_size, list(self._operands)
         return kernel
 
-    def for_architecture(self, arch: str | None) -> "Kernel":
+    def _for_architecture(self, arch: str | None) -> "Kernel":
         """A CUDA kernel that names no architecture, for a device's."""
         if arch is None or not arch.startswith("sm_"):
             raise ArgumentError(f'{self.name}: a CUDA kernel needs an arch, such as ["sm_90"], or a CUDA device')

@@ -307,7 +307,7 @@ class KernelCache:
         return taker.result
 
     def flush(self) -> None:
-        """Write the counters and the marks of use now. Storing, closing and exiting do it too."""
+        """Write the counters and the marks of use now. Building, closing and exiting do it too."""
         if self._writable and TIER_LAYER in self._counters.pending():
             with suppress(OSError):
                 self._directory.create()

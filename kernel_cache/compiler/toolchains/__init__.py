@@ -16,7 +16,7 @@ def toolchain_for(kernel: Kernel, host: Host) -> Toolchain:
 
         return OpenClToolchain(kernel, host)
     if kernel.language == "cuda" and not kernel.arch:
-        kernel = kernel.for_architecture(host.device.architecture if host.device else None)
+        kernel = kernel._for_architecture(host.device.architecture if host.device else None)
     if kernel.compiler == ("nvrtc",):
         from kernel_cache.compiler.toolchains.nvrtc import NvrtcToolchain
 

@@ -107,7 +107,7 @@ class Toolchain(Job):
             "local_size": kernel.local_size,
             "shared_memory": kernel.shared_memory or None,
             "clear": kernel.clear,
-            "operator": kernel.describe_operator(),
+            "operator": kernel._describe_operator(),
         }
         if any("=native" in flag for flag in flags):
             fields["cpu"] = describe_cpu()
@@ -224,7 +224,7 @@ class Toolchain(Job):
         }
         sizes |= {
             "shared_memory": self.kernel.shared_memory or None,
-            "operator": self.kernel.describe_operator() or None,
+            "operator": self.kernel._describe_operator() or None,
         }
         return pack._sealed(
             self.name, None, needs={name: value for name, value in needs.items() if value} or None, **sizes

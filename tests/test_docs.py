@@ -1,0 +1,104 @@
+"""Every example in the README, the manual and the help texts."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import click
+import pytest
+from kernel_cache.cli.main import COMMANDS, main
+from support import KCACHE, REPOSITORY, write_pair
+
+from kernel_cache import read_manifest
+
+PAGES = {page.name: page.read_text() for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)])
+
+
+@pytest.fixture
+def run(tmp_path, opencl):
+    """Run a program as from the root of a clone, with the package installed."""
+    for folder in ("fixtures", "kernel_meta"):
+        shutil.copytree(REPOSITORY / folder, tmp_path / folder)
+    variables = os.environ | {"PATH": f"{os.path.dirname(KCACHE)}:{os.environ['PATH']}", "TRITON_HOME": str(tmp_path)}
+
+    def run(*command):
+        result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+    return run
+
+
+@pages_with("python")
+def test_python_examples_run_in_order(page, run):
+    run(sys.executable, "-W", "error", "-c", "\n".join(blocks(page, "python")))
+
+
+@pages_with("sh")
+def test_shell_examples_run_in_order(page, run):
+    """But for `make` and `pip install`, which test_install.py and this very run stand for."""
+    run("sh", "-ec", re.sub(r"(?m)^(make|pip install) .*", "", "\n".join(blocks(page, "sh"))))
+
+
+@pages_with("toml")
+def test_toml_examples_are_read(page, tmp_path):
+    for text in blocks(page, "toml"):
+        (tmp_path / "kernels.toml").write_text(text)
+        assert read_manifest(tmp_path) if "kernel" in tomllib.loads(text) else tomllib.loads(text)
+
+
+def check_parses(line):
+    """For a command that needs a server or a program of the reader's."""
+    words = shlex.split(re.split(r" (?:&&|>|\|) ", line[line.index("kcache ") :])[0].removesuffix(')"'))[1:]
+    words = words[2:] if words[0] == "--dir" else words
+    context = click.Context(main)
+    main.get_command(context, words[0]).make_context(words[0], words[1:], context)
+
+
+def test_commands_in_transcripts_parse():
+    lines = [line for page in PAGES for text in blocks(page, "console") for line in re.findall(r"(?m)^\$ .*", text)]
+    assert len(lines) > 4
+    for line in lines:
+        check_parses(line)
+
+
+@pytest.mark.parametrize("command", [None, *COMMANDS])
+def test_help_fits_80_columns_and_has_an_example_that_parses(kcache, command):
+    text = kcache(*filter(None, [command, "--help"])).stdout
+    assert max(map(len, text.splitlines())) <= 80
+    assert command is None or COMMANDS[command][2] == text.splitlines()[2].strip()
+    for line in re.search(r"(?s)  Examples?\b.*?:\n(.*?)\n\n", text)[1].splitlines():
+        check_parses(line)
+
+
+def test_links_lead_somewhere():
+    for name, text in PAGES.items():
+        folder = REPOSITORY if name == "README.md" else REPOSITORY / "docs"
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = folder / (path or name)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert target.exists() and (not anchor or anchor in slugs), (name, path, anchor)
+
+
+def test_tables_fit_80_columns_and_survive_head(kcache, tmp_path):
+    kcache("build", REPOSITORY / "fixtures/cpu")
+    for command in (["ls"], ["stats"], ["show", "softmax"], ["config"], ["ls", "--op", "softmax"]):
+        assert all(len(line) <= 80 or str(tmp_path) in line for line in kcache(*command).stdout.splitlines())
+    devices = subprocess.run([KCACHE, "devices"], capture_output=True, text=True, check=True).stdout
+    assert max(map(len, devices.splitlines())) <= 80 and "\x1b" not in devices
+    for number in range(700):
+        write_pair("many", f"{'long_' * 20}{number}")
+    piped = subprocess.run(f"{KCACHE} ls many | head -1", shell=True, capture_output=True, text=True)
+    assert (piped.stdout.split()[0], piped.stderr) == ("NAME", "")
