@@ -20,6 +20,20 @@ from kernel_cache.store.tree import open_tree
 
 FORMAT_1 = FIXTURES / "format1"
 KEY, BASE = KernelKey("matmul", {"source": "void f() {}", "arch": "sm_90"}), KernelKey("matmul", {"base": 1})
+# Shared between our own modules, and left out of the manual, so not promised.
+INTERNAL = {
+    *(f"LaunchOptions.{name}" for name in ("of", "changed", "resolved")),
+    *(
+        f"{kind}Operand.{name}"
+        for kind in ("Scalar", "Tensor")
+        for name in ("bytes_for", "component", "free_axes", "has_offset", "shape_for", "takes_layout")
+    ),
+    "Address.is_freed",
+    "GraphSteps.updated_by",
+    "KernelJsonInfo.launch_sizes",
+    "KernelMeta.resolve",
+    "KernelMod.sizes_for",
+}
 
 
 def parameters(name, function):
@@ -39,6 +53,8 @@ def public_api():
         if not inspect.isclass(value) or not issubclass(value, Exception):
             yield from parameters(name, value)
         for member in [each for each in dir(value) if not each.startswith("_") and not hasattr(Exception, each)]:
+            if f"{name}.{member}" in INTERNAL:
+                continue
             yield f"{name}.{member}"
             if inspect.isroutine(method := getattr(value, member)) and not inspect.ismethoddescriptor(method):
                 yield from parameters(f"{name}.{member}", method)

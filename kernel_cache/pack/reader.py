@@ -55,6 +55,8 @@ def verify_untouched(path: str) -> int | None:
 
     The binary goes through one small buffer, which stays in the processor's cache, and is not kept.
     """
+    from kernel_cache.pack.json_info import KernelJsonInfo
+
     try:
         raw = read_start(path, _SMALL_JSON_BYTES)
         document = loads(raw) if is_untouched(raw) else {}
@@ -63,6 +65,7 @@ def verify_untouched(path: str) -> int | None:
         is_plain = member["format"] == FORMAT and not member["requires"] and "files" not in member
         if not (is_plain and size <= MAX_BINARY_BYTES and is_suffix(suffix)):
             return None
+        KernelJsonInfo.parse(document, path)  # a checksum says nothing of what another writer put under it
         descriptor = os.open(path[:-5] + suffix, READ_FLAGS)
         try:
             digest, buffer, done = sha256(), memoryview(bytearray(min(size + 1, _CHUNK_BYTES))), 0
@@ -72,7 +75,7 @@ def verify_untouched(path: str) -> int | None:
         finally:
             os.close(descriptor)
         return done if (done, digest.hexdigest()) == (size, document["sha256"]) else None
-    except (OSError, LookupError, TypeError, ValueError):
+    except (OSError, LookupError, TypeError, ValueError, DamagedError):
         return None
 
 
