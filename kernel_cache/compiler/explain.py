@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from kernel_cache.compiler.batch import Options, Outcome, look_up
 from kernel_cache.compiler.build import Builder
+from kernel_cache.compiler.flags import include_folders
 from kernel_cache.compiler.includes import reachable
-from kernel_cache.compiler.scratch import in_project, include_folders, open_scratch
+from kernel_cache.compiler.scratch import in_project, open_scratch
 from kernel_cache.compiler.toolchains.base import Job, Toolchain
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache

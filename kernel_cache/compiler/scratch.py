@@ -15,60 +15,13 @@ from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 ROOT_LINK = ".project"
 SEARCH_PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH")
 
-_FOLDER_OPTIONS = ("-I", "-L", "-B", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot", "--include-path")
 # A compiler behind ccache can give a stale result, which we would then keep under the right key.
 _NO_OTHER_CACHE = {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1", "BUILDCACHE_DISABLE": "1"}
-_FORCED_HEADER_OPTIONS = ("-include", "-imacros", "--pre-include")
-_TEXT_OPTIONS = ("-D", "-U", "-x", "-l", "-z")
 
 
 def in_project(path: str) -> str:
     """A path that is absolute or relative to the project, as the compiler must be given it."""
     return os.path.join(ROOT_LINK, path)
-
-
-def anchor(flags: Sequence[str], root: str) -> tuple[list[str], list[str]]:
-    """`flags` with their relative paths leading to the project, and the files that they name or would."""
-    anchored: list[str] = []
-    files: list[str] = []
-
-    def anchor_word(word: str, previous: str) -> str:
-        if previous in _FOLDER_OPTIONS:
-            return in_project(word)
-        for option in _FOLDER_OPTIONS[:-2]:
-            if word.startswith(option) and word[len(option) :] not in ("", "-") and not word.startswith("-Bs"):
-                return word if word == "-Bdynamic" else option + in_project(word[len(option) :])
-        start = 1 if word.startswith("@") else 2 if word.startswith("-T") else 0
-        if not word[start:].startswith("-") and os.path.isfile(os.path.join(root, word[start:])):
-            files.append(in_project(word[start:]))
-            return word[:start] + files[-1]
-        if previous in _FORCED_HEADER_OPTIONS:
-            files.append(in_project(word))  # found on the include path, until one appears here
-        return word
-
-    for flag, previous in zip(flags, ["", *flags], strict=False):
-        is_path_expected = previous in _FOLDER_OPTIONS + _FORCED_HEADER_OPTIONS
-        if previous in _TEXT_OPTIONS or flag.startswith(_TEXT_OPTIONS[:2]):
-            anchored.append(flag)
-        elif not flag.startswith("-") and (is_path_expected or os.path.isfile(os.path.join(root, flag))):
-            anchored.append(anchor_word(flag, previous))
-        elif flag.startswith(_FOLDER_OPTIONS[:3]):
-            anchored.append(anchor_word(flag, ""))
-        else:  # such as -Wl,--version-script=exports.map
-            parts = re.split("([,=])", flag)
-            parts[::2] = map(anchor_word, parts[::2], ["", *parts[:-1:2]])
-            anchored.append("".join(parts))
-    return anchored, files
-
-
-def include_folders(flags: Sequence[str]) -> list[str]:
-    """The folders that flags put on the include path."""
-    options = ("-isystem", "-iquote", "-idirafter", "--include-path=", "--include-path", "-I")
-    folders = []
-    for flag, previous in zip(flags, ["", *flags], strict=False):
-        joined = next((flag[len(option) :] for option in options if flag.startswith(option)), "")
-        folders.append(flag if previous in options else joined)
-    return [folder for folder in folders if folder]
 
 
 def search_paths() -> dict[str, str]:

@@ -11,8 +11,8 @@ from typing import Any
 import pyopencl as cl
 
 from kernel_cache.compiler.dependencies import UnkeyableError
+from kernel_cache.compiler.flags import include_folders
 from kernel_cache.compiler.includes import Scanned, reachable, scan
-from kernel_cache.compiler.scratch import include_folders
 from kernel_cache.compiler.toolchains.opencl import SUFFIX, VARIABLES
 from kernel_cache.errors import DamagedError
 from kernel_cache.integrations.shared import default_cache, label_for

@@ -10,9 +10,9 @@ from setuptools import Command
 from setuptools.errors import CompileError, SetupError
 
 from kernel_cache.compiler.batch import Options, build_batch
+from kernel_cache.compiler.flags import include_folders
 from kernel_cache.compiler.manifest import DEFAULT_MANIFEST, check_keys, manifest_path, read_manifest
 from kernel_cache.compiler.output import deliverables, write_outputs
-from kernel_cache.compiler.scratch import include_folders
 from kernel_cache.errors import ArgumentError, KernelCacheError, brief, printable
 from kernel_cache.pack.files import read_toml
 from kernel_cache.pack.names import is_file_name

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from kernel_cache.compiler.dependencies import Dependencies
 from kernel_cache.compiler.depfile import parse_depfile
+from kernel_cache.compiler.flags import anchor, with_previous
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.includes import Reads, reachable, why_unkeyable
 from kernel_cache.compiler.program import Program, fingerprint
-from kernel_cache.compiler.scratch import Scratch, anchor, in_project, search_paths
+from kernel_cache.compiler.scratch import Scratch, in_project, search_paths
 from kernel_cache.errors import CompileError, printable
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.pack import KernelPack
@@ -120,10 +121,9 @@ class Toolchain(Job):
 
     def given_flags(self) -> list[str]:
         """The kernel's flags, less those that ask for a depfile of their own."""
-        given = self.kernel.flags
         return [
             flag
-            for flag, previous in zip(given, ["", *given], strict=False)
+            for flag, previous in with_previous(self.kernel.flags)
             if self.kernel.command or not (re.match(r"-M(M?D$|P$|[FTQ])", flag) or previous in ("-MF", "-MT", "-MQ"))
         ]
 

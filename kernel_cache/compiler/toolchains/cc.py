@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kernel_cache.compiler.flags import with_previous
 from kernel_cache.compiler.host import Host, host_target
 from kernel_cache.compiler.includes import Reads
 from kernel_cache.compiler.program import Program, identify
@@ -101,8 +102,7 @@ class CcToolchain(Toolchain):
 
     def given_flags(self) -> list[str]:
         """Without `-x`, which must stand before the source."""
-        flags = super().given_flags()
-        pairs = zip(flags, ["", *flags], strict=False)
+        pairs = with_previous(super().given_flags())
         return [flag for flag, previous in pairs if not flag.startswith("-x") and previous != "-x"]
 
     def _language(self) -> str:

@@ -4,10 +4,11 @@ import os
 import re
 from typing import Any
 
+from kernel_cache.compiler.flags import anchor, include_folders
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.includes import reachable
 from kernel_cache.compiler.program import identify
-from kernel_cache.compiler.scratch import Scratch, anchor, in_project, include_folders
+from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.compiler.toolchains.base import DEPFILE, Output, Toolchain
 from kernel_cache.errors import KernelCacheError
 from kernel_cache.pack.pack import KernelPack

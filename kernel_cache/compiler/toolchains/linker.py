@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from kernel_cache.compiler.flags import anchor
 from kernel_cache.compiler.host import Host, host_target
 from kernel_cache.compiler.includes import Reads
-from kernel_cache.compiler.scratch import Scratch, anchor
+from kernel_cache.compiler.scratch import Scratch
 from kernel_cache.compiler.toolchains.base import RECIPE, Job, Output, keyed_environment
 from kernel_cache.compiler.toolchains.cc import (
     VARIABLES,

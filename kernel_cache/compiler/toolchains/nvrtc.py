@@ -5,9 +5,10 @@ import sys
 from glob import escape, glob
 from typing import Any
 
+from kernel_cache.compiler.flags import include_folders
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import Program, prefix_of
-from kernel_cache.compiler.scratch import Scratch, include_folders
+from kernel_cache.compiler.scratch import Scratch
 from kernel_cache.compiler.toolchains.base import Output, Toolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.source.kernel import Kernel

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kernel_cache.compiler.flags import include_folders
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import Program
-from kernel_cache.compiler.scratch import Scratch, in_project, include_folders
+from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.compiler.toolchains.base import Output, Toolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.pack.enums import Processor
