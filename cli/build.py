@@ -20,6 +20,7 @@ _MOST_HITS_LISTED = 20
 @click.command()
 @click.argument("manifest", default="kernels.toml", type=click.Path(readable=False))
 @click.option("--out", type=click.Path(file_okay=False), metavar="DIR", help="Write NAME.json and its binary here.")
+@click.option("--remove-stale", is_flag=True, help="Delete earlier outputs in DIR that MANIFEST no longer has.")
 @click.option("--link", metavar="NAME", help="Link the CPU kernels into one library of this name.")
 @click.option("--embed", type=click.Path(), metavar="STEM", help="Write STEM.h and STEM.c, which hold the binaries.")
 @click.option("--depfile", type=_FILE, metavar="FILE", help="List what the build read, for Make or Ninja.")
@@ -34,6 +35,7 @@ def build(
     directory: str | None,
     manifest: str,
     out: str | None,
+    remove_stale: bool,
     link: str | None,
     embed: str | None,
     depfile: str | None,
@@ -54,12 +56,14 @@ def build(
       kcache build kernels.toml --out build/kernel_meta --link ops
     """
     gc.set_threshold(100_000)  # collecting among so many new modules and keys takes a tenth of a warm build
+    from kernel_cache.compiler import output
     from kernel_cache.compiler.batch import Options, build_batch
     from kernel_cache.compiler.manifest import manifest_path, read_manifest
-    from kernel_cache.compiler.output import deliverables, write_depfile, write_if_changed, write_outputs
 
     if check and force:
         raise click.UsageError("--check and --force cannot be combined")
+    if remove_stale and not out:
+        raise click.UsageError("--remove-stale needs --out")
     if depfile and not (out or embed or depfile_target):
         raise click.UsageError("--depfile needs a target: give --out, --embed or --depfile-target")
     if embed:
@@ -74,15 +78,19 @@ def build(
     )
     written = []
     if out and not check:
-        write_outputs(outcomes, out)
-        written += [os.path.join(out, outcome.name + ".json") for outcome, _ in deliverables(outcomes)]
+        output.write_outputs(outcomes, out)
+        written += [os.path.join(out, outcome.name + ".json") for outcome, _ in output.deliverables(outcomes)]
     is_complete = all(outcome.status in ("built", "cached") for outcome in outcomes)
+    if remove_stale and out and is_complete and not check:
+        output.remove_stale(outcomes, out)
     if embed and is_complete and not check:
-        table = embedding.embed(embed, [(outcome.name, pack) for outcome, pack in deliverables(outcomes)])
-        write_if_changed(table)
+        table = embedding.embed(embed, [(outcome.name, pack) for outcome, pack in output.deliverables(outcomes)])
+        output.write_if_changed(table)
         written += table
     if depfile and is_complete and not check:
-        write_depfile(depfile, [depfile_target] if depfile_target else written, manifest_path(manifest), outcomes)
+        output.write_depfile(
+            depfile, [depfile_target] if depfile_target else written, manifest_path(manifest), outcomes
+        )
     _report(outcomes, check, as_json)
     if not is_complete:
         raise SystemExit(1)

@@ -37,8 +37,7 @@ def explain(directory: str | None, words: tuple[str, ...], link: str | None, dev
     from dataclasses import asdict
 
     cache = open_cache(directory)
-    is_manifest = bool(words) and (words[0].endswith(".toml") or ("/" in words[0] and os.path.isdir(words[0])))
-    if is_manifest or words[:1] == (".",):
+    if words and _is_manifest(words[0]):
         explanations = _for_manifest(cache, words[0], words[1:], link, device)
     elif not words or _are_kernels_here(words):
         explanations = _for_manifest(cache, ".", words, link, device)
@@ -53,6 +52,14 @@ def explain(directory: str | None, words: tuple[str, ...], link: str | None, dev
             hidden = len(each.reasons) - _MOST_REASONS_SHOWN
             for reason in each.reasons[:_MOST_REASONS_SHOWN] + [f"and {hidden} more; --json lists them"] * (hidden > 0):
                 say(f"  {reason}")
+
+
+def _is_manifest(word: str) -> bool:
+    from kernel_cache.compiler.manifest import manifest_path
+
+    if not os.path.isdir(word):
+        return word.endswith(".toml")
+    return "/" in word or word == "." or (os.path.isfile(manifest_path(word)) and not _are_kernels_here((word,)))
 
 
 def _are_kernels_here(names: tuple[str, ...]) -> bool:

@@ -89,7 +89,7 @@ def _print_cmake_dir(context: click.Context, _option: click.Parameter, is_given:
     "directory",
     type=click.Path(file_okay=False, readable=False),
     metavar="DIR",
-    help="The cache directory. Default: $KCACHE_DIR, else ~/.cache/kcache.",
+    help="The cache directory. Default: $KCACHE_DIR, else kcache in $XDG_CACHE_HOME or ~/.cache.",
 )
 @click.option(
     "--cmake-dir",

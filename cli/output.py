@@ -13,7 +13,9 @@ _COLUMNS = 80
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 device_option = click.option(
-    "--device", metavar="DEVICE", help="Compile OpenCL, and CUDA with no arch, for this device. Default: opencl:0."
+    "--device",
+    metavar="DEVICE",
+    help="The device for OpenCL (default: opencl:0), for CUDA with no arch, and for bodies with no language.",
 )
 dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Say what would be deleted, and delete nothing.")
 

@@ -14,7 +14,7 @@ _force_option = click.option("--force", is_flag=True, help="Also delete kernels 
 
 
 @click.command()
-@click.option("--max-size", metavar="SIZE", help="Keep at most this much, such as 2G.")
+@click.option("--max-size", metavar="SIZE", help="Keep at most this many bytes, such as 2G.")
 @click.option("--max-entries", metavar="N", help="Keep at most this many.")
 @click.option("--max-age", metavar="AGE", help="Delete what has not been used for this long, such as 30d.")
 @click.option("--damaged", is_flag=True, help="Verify every entry, and delete the damaged ones.")
@@ -41,6 +41,8 @@ def prune(
     Example:
       kcache prune --max-size 2G --max-age 30d --dry-run
     """
+    if max_age is not None and max_age.strip()[-1:].isdigit() and max_age.strip(" 0."):
+        raise click.BadParameter(f"give it a unit, as in {max_age}d or {max_age}s", param_hint="--max-age")
     result = open_cache(directory, must_exist=True).prune(
         max_size=max_size, max_entries=max_entries, max_age=max_age, damaged=damaged, force=force, dry_run=dry_run
     )

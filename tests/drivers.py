@@ -1,6 +1,7 @@
 """Building and loading the doubles of the CUDA and Ascend drivers, and making kernels for each device."""
 
 import ctypes
+import gc
 import re
 import runpy
 import struct
@@ -31,6 +32,7 @@ class Double:
         return [dict(word.split("=") for word in words[1:]) for words in lines if words[0] == name]
 
     def forget(self):
+        gc.collect()  # or what an earlier test left in a cycle is unloaded in the middle of this one
         self.library.double_forget()
 
     def fail(self, name, code):

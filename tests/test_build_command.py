@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 import pytest
-from support import KCACHE, digest, files_in, make_pack, write_all
+from support import KCACHE, digest, files_in, make_pack, write_all, write_pair
 
-from kernel_cache import KernelKey, KernelMeta, KernelPack
+from kernel_cache import KernelCache, KernelKey, KernelMeta, KernelPack
 
 MANIFEST = """
 [defaults]
@@ -234,6 +234,31 @@ def test_explain_another_compiler_environment_and_damage(kcache, root, monkeypat
         assert environment == "environment.CPATH: unset -> /opt"
     os.truncate(next(root.glob("root_*.so")), 0)
     assert reasons()[0].endswith("the file is empty")
+
+
+def test_explain_takes_a_folder_and_names_link_and_the_likelier_change(kcache, project):
+    write_all(project / "k", PROJECT)
+    kcache("build", "k", "--link", "ops")
+    assert kcache("explain", "k", "root").stdout.splitlines()[1:] == ["  it was built with --link"]
+    write_all(project / "k", {"tile.h": "#define OFFSET 1"})
+    kcache("build", "k", "--link", "ops")
+    (project / "k/tile.h").unlink()
+    write_all(project / "k", {"include/tile.h": "#define OFFSET 2"})
+    explained = kcache("explain", "k", "scale_float_2", "--link", "ops")
+    assert explained.stdout.splitlines()[1:] == ["  include/tile.h changed"]
+
+
+def test_remove_stale_deletes_only_earlier_outputs(kcache, project):
+    kcache("build", "--out", "out")
+    write_pair(project / "out", "foreign")
+    keyed = KernelCache("out").insert(KernelKey("keyed", {}), make_pack()).name
+    write_all(project, {"out/notes.json": "{}", "root.c": "oops"})
+    kcache("build", "--out", "out", "--link", "ops", "--remove-stale", status=1)
+    assert "scale_float_2" in KernelMeta("out")
+    write_all(project, PROJECT)
+    kcache("build", "--out", "out", "--link", "ops", "--remove-stale")
+    assert list(KernelMeta("out")) == ["foreign", keyed, "ops"] and os.path.exists("out/notes.json")
+    assert not list(project.glob("out/root*"))
 
 
 def test_explain_any_key(kcache, cache, project):

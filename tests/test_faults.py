@@ -204,7 +204,19 @@ def test_layers_are_searched_in_order_and_never_written(root, tmp_path, monkeypa
         assert cache.stats()["hits"] == {"memory": 0, "directory": 0, "layer": 2, "remote": 0}
     assert list(KernelMeta(root)) == [KEYS[1].name]
     assert (snapshot(first), snapshot(second)) == before
-    assert len(warnings()) == 1
+    assert len(warnings()) == 2  # the damaged entry, and the absent layer
+
+
+@pytest.mark.parametrize("layer", ["absent", "absent.zip", "absent.whl/kernel_meta"])
+def test_absent_layer_is_named_once_when_it_costs_a_build(root, tmp_path, warnings, layer):
+    cache = KernelCache(root, layers=[tmp_path / layer])
+    for key in KEYS[:2]:
+        cache.get_or_build(key, build)
+    assert warnings() == [f"kcache: {tmp_path / layer}: there is no such layer; going on without it"]
+    strict = KernelCache(root, layers=[tmp_path / layer], strict=True)
+    assert tag_of(strict.get_or_build(KEYS[0], build)) == "right"
+    with pytest.raises(KernelCacheError, match="there is no such layer"):
+        strict.get_or_build(KEY, build)
 
 
 @pytest.mark.parametrize(("variable", "found"), [("KCACHE_READONLY", "stored"), ("KCACHE_DISABLE", "right")])

@@ -376,3 +376,10 @@ def test_wrong_rule_deletes_nothing(cache, rule):
     with pytest.raises(ArgumentError):
         cache.prune(**rule)
     assert cache.search(key(0))
+
+
+def test_prune_command_wants_a_unit_on_an_age(kcache, cache):
+    cache.insert("a", make_pack())
+    assert "give it a unit, as in 30d or 30s" in kcache("prune", "--max-age", "30", status=2).stderr
+    assert kcache("prune", "--max-age", "30d").stdout.startswith("removed 0 entries")
+    assert kcache("prune", "--max-age", "0").stdout.startswith("removed 1 entry")

@@ -46,6 +46,25 @@ def test_cmake(tmp_path, manager, need, generator, program):
     shutil.rmtree(build / "kernel_meta")
     assert factor_after_building() == 4
 
+    manifest = (source / "kernels/kernels.toml").read_text()
+    write_all(
+        source / "kernels", {"old.c": "void old(void) {}", "kernels.toml": f'{manifest}[[kernel]]\nsource = "old.c"'}
+    )
+    assert factor_after_building() == 4 and "old" in KernelMeta(build / "separate")
+    write_all(source, {"kernels/kernels.toml": manifest})
+    (source / "kernels/old.c").unlink()
+    assert factor_after_building() == 4 and "old" not in KernelMeta(build / "separate")
+    run("cmake", "--install", build, "--prefix", tmp_path / "prefix")
+    assert sorted(os.listdir(tmp_path / "prefix/share/example/kernel_meta")) == ["ops.json", "ops.so"]
+
+
+def test_cmake_refuses_two_targets_in_one_folder(tmp_path, need):
+    source = shutil.copytree(FIXTURES / "cmake", tmp_path / "project")
+    write_all(source, {"CMakeLists.txt": (source / "CMakeLists.txt").read_text().replace("OUT separate", "")})
+    found = f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}"
+    output = run(need("cmake"), "-S", source, "-B", tmp_path / "build", found, status=1)
+    assert "give ops_table another OUT" in " ".join(output.split())
+
 
 def test_cmake_passes_on_the_compilers_arguments(tmp_path, need, monkeypatch):
     monkeypatch.setenv("CC", f"{need('gcc')} -DFROM_CC=7")

@@ -22,7 +22,7 @@ extern "C" {{
 
 #ifndef KCACHE_STUB_DEFINED
 #define KCACHE_STUB_DEFINED
-/* One dimension of a launch: `value`, or if `symbol` is not NULL, the argument of that name. */
+/* One dimension of a launch: `value`, or if `symbol` is not NULL, an argument's name or a product such as "m*n". */
 typedef struct kcache_size {{
     int64_t value;
     const char *symbol;

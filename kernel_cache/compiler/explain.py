@@ -36,7 +36,9 @@ def _explain(builder: Builder, outcome: Outcome) -> Explanation:
         candidates[name] = changes or [why_unusable(builder.cache._lookup, name, digest) or "it was evicted or removed"]
     never = _why_never_cached(job)
     candidates = candidates or _against_other_builds(builder, job, base)
-    explained = {name: reasons + never for name, reasons in candidates.items()}
+    # A file that changed is likelier than a build from a checkout with other files.
+    ranked = sorted(candidates.items(), key=lambda each: sum(reason.endswith(" is gone") for reason in each[1]))
+    explained = {name: reasons + never for name, reasons in ranked}
     return nearest(outcome.name, explained, never[0] if never else "no build of it is in the cache")
 
 
@@ -49,6 +51,9 @@ def _against_other_builds(builder: Builder, job: Job, base: KernelKey) -> dict[s
         if then.get("compiler") != now["compiler"]:
             then["compiler"] = now["compiler"]
             changes.append(_compiler_change(job, str(fields.get("version"))))
+        if {then.get("output"), now.get("output")} == {"object", "library"}:
+            changes.append(f"it was built {'with' if then['output'] == 'object' else 'without'} --link")
+            then["output"] = now["output"]
         if isinstance(sources := then.get("source"), dict) and sources.keys() == now.get("source", {}).keys():
             then["source"] = now["source"]  # it is among the files, which name it better
         if isinstance(files := fields.get("files"), dict):

@@ -1,7 +1,7 @@
 """What a batch leaves for a build system: kernels under their plain names, and a depfile."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from kernel_cache.compiler.batch import Outcome
@@ -57,6 +57,22 @@ def _write_entry(directory: Directory, name: str, pack: KernelPack) -> None:
         if directory.publish(name, portable, info, replace=is_in_the_way) is not None:
             return
     raise KernelCacheError(f"{base}.json: another build keeps replacing it")
+
+
+def remove_stale(outcomes: Sequence[Outcome], folder: str, spared: Container[str] = ()) -> None:
+    """Delete what an earlier build wrote and this one does not have. Entries of a cache are no outputs."""
+    from kernel_cache.store.scan import list_folder
+
+    current = {outcome.name for outcome in outcomes if not outcome.is_linked}
+    directory = Directory(os.path.abspath(folder), tagged=False)
+    for file in list_folder(directory.root)[0] if os.path.isdir(directory.root) else ():
+        name = file.removesuffix(".json")
+        if name != file and name not in current and name not in spared:
+            with suppress(FileNotFoundError, KernelCacheError):
+                member = read_pack(directory.base(file))._member()
+                if member.get("origin") == "built" and not member.keys() & {"key", "build_ms"}:
+                    directory.remove(name)
+    directory.tidy()
 
 
 def write_depfile(path: str, targets: Sequence[str], manifest: str, outcomes: Sequence[Outcome]) -> None:

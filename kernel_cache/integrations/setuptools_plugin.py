@@ -12,15 +12,12 @@ from setuptools.errors import CompileError, SetupError
 from kernel_cache.compiler.batch import Options, build_batch
 from kernel_cache.compiler.flags import include_folders
 from kernel_cache.compiler.manifest import DEFAULT_MANIFEST, check_keys, manifest_path, read_manifest
-from kernel_cache.compiler.output import deliverables, write_outputs
+from kernel_cache.compiler.output import remove_stale, write_outputs
 from kernel_cache.errors import ArgumentError, KernelCacheError, brief, printable
 from kernel_cache.pack.files import read_toml
 from kernel_cache.pack.names import is_file_name
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
-from kernel_cache.store.directory import Directory
-from kernel_cache.store.entry_files import Author
-from kernel_cache.store.inventory import take_inventory
 
 _COMMAND = "build_kernels"
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def")
@@ -88,8 +85,11 @@ class _BuildKernels(Command):
         except KernelCacheError as error:
             raise SetupError(f"[tool.kcache]: {error}") from None
         write_outputs(outcomes, self._source_folder() if self.editable_mode else self._build_folder())
-        if not self.editable_mode:
-            self._remove_earlier_builds({outcome.name for outcome, _ in deliverables(outcomes)})
+        if not self.editable_mode:  # `build/` outlives a build, and whatever is in it goes into the wheel
+            package_data = {
+                os.path.basename(path).removesuffix(".json") for path in _files_under(self._source_folder())
+            }
+            remove_stale(outcomes, self._build_folder(), package_data)
         for warnings in dict.fromkeys(outcome.build.warnings for outcome in outcomes if outcome.build):
             sys.stderr.write(printable(warnings, keep="\n\t") + "\n" * bool(warnings))
         if errors := [outcome.error for outcome in outcomes if outcome.error]:
@@ -119,15 +119,6 @@ class _BuildKernels(Command):
                 paths.update(path for path in _files_under(folder) if path.endswith(suffixes))
         relative = (os.path.relpath(path) for path in paths if os.path.isfile(path))
         return sorted(path for path in relative if not path.startswith(("../", "build/")))
-
-    def _remove_earlier_builds(self, current: set[str]) -> None:
-        """`build/` outlives a build, and whatever is in it goes into the wheel."""
-        directory = Directory(os.path.abspath(self._build_folder()), tagged=False)
-        for item in take_inventory(directory):
-            is_package_data = os.path.exists(os.path.join(self._source_folder(), item.name + ".json"))
-            if item.author is Author.KCACHE and item.name not in current and not is_package_data:
-                directory.remove(item.name)
-        directory.tidy()
 
     def _build_folder(self) -> str:
         return os.path.join(str(self.build_lib), *self.project.package.split("."), self.project.folder)

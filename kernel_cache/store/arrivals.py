@@ -3,18 +3,20 @@
 A process that only hits never imports this.
 """
 
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from kernel_cache.errors import MissError, UntrustedError
+from kernel_cache.errors import KernelCacheError, MissError, UntrustedError
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.cache import KernelCache, checked_pack, identify
 from kernel_cache.store.counters import TIER_REMOTE
 from kernel_cache.store.key import KernelKey
 from kernel_cache.store.lookup import Miss
 from kernel_cache.store.placement import Request
+from kernel_cache.store.tree import split_archive
 
 
 class Arrivals:
@@ -79,6 +81,7 @@ class Arrivals:
             self._cache._writer.settle(name)
 
     def require_compiling(self, name: str) -> None:
+        self._report_absent_layers()
         if self._cache._no_compile:
             source = self._cache._settings.sources.get("no_compile", "")
             setting = source if source.startswith("KCACHE") else "no_compile"
@@ -106,3 +109,12 @@ class Arrivals:
         self._cache._counters.add("build_ms", milliseconds := round(seconds * 1000))
         self._cache._counters.flush_run()
         return milliseconds
+
+    def _report_absent_layers(self) -> None:
+        """Only when one costs a build, since a layer may be listed for hosts that have it."""
+        settings = self._cache._settings
+        for layer in () if settings.disable else settings.layers:
+            if not os.path.exists((split_archive(layer) or [layer])[0]):
+                self._cache._reporter.trouble(
+                    KernelCacheError(f"{layer}: there is no such layer"), "going on without it"
+                )

@@ -38,6 +38,13 @@ function(kcache_add_kernels target)
   get_filename_component(out "${ARG_OUT}" ABSOLUTE BASE_DIR "${CMAKE_CURRENT_BINARY_DIR}")
   set(state "${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.kcache")
 
+  # Two targets in one folder could replace each other's kernels.
+  get_property(owner GLOBAL PROPERTY "kcache_owner_of_${out}")
+  if(owner)
+    message(FATAL_ERROR "kcache_add_kernels: ${owner} already writes to ${out}; give ${target} another OUT")
+  endif()
+  set_property(GLOBAL PROPERTY "kcache_owner_of_${out}" "${target}")
+
   # The kernels' compilers are the project's, unless the manifest names others.
   set(compilers)
   foreach(pair IN ITEMS "CC;C" "CXX;CXX" "CUDACXX;CUDA")
@@ -54,9 +61,17 @@ function(kcache_add_kernels target)
       list(APPEND compilers "${variable}=${words}")
     endif()
   endforeach()
+  if(CMAKE_CUDA_HOST_COMPILER)
+    list(APPEND compilers "NVCC_CCBIN=${CMAKE_CUDA_HOST_COMPILER}")
+  endif()
 
   set(options)
   set(table)
+  # Elsewhere, the folder may hold the kernels of other projects.
+  cmake_path(IS_PREFIX CMAKE_BINARY_DIR "${out}" is_in_build_tree)
+  if(is_in_build_tree AND NOT CMAKE_BINARY_DIR STREQUAL CMAKE_SOURCE_DIR)
+    list(APPEND options --remove-stale)
+  endif()
   if(DEFINED ARG_LINK)
     list(APPEND options --link "${ARG_LINK}")
   endif()
@@ -70,11 +85,17 @@ function(kcache_add_kernels target)
 
   # kcache leaves unchanged outputs untouched, so a stamp says when it last ran. It goes when they go.
   set(stamp "${out}/.${target}.stamp")
+  set(runner ${target})
+  if(DEFINED ARG_EMBED)
+    set(runner ${target}_build)
+  endif()
   add_custom_command(
     OUTPUT "${stamp}"
     BYPRODUCTS ${table}
     COMMAND "${CMAKE_COMMAND}" -E env ${compilers} "${KCACHE_EXECUTABLE}" build "${manifest}" --out "${out}"
             ${options} --depfile "${state}/reads.d" --depfile-target "${stamp}"
+    # For Make, CMake adds each depfile to the earlier ones, and a source that is gone would then rebuild for ever.
+    COMMAND "${CMAKE_COMMAND}" -E rm -f "${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${runner}.dir/compiler_depend.internal"
     COMMAND "${CMAKE_COMMAND}" -E touch "${stamp}"
     DEPENDS "${manifest}"
     DEPFILE "${state}/reads.d"
@@ -82,9 +103,9 @@ function(kcache_add_kernels target)
     VERBATIM)
 
   if(DEFINED ARG_EMBED)
-    add_custom_target(${target}_build DEPENDS "${stamp}")
+    add_custom_target(${runner} DEPENDS "${stamp}")
     add_library(${target} STATIC ${table})
-    add_dependencies(${target} ${target}_build)
+    add_dependencies(${target} ${runner})
     target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${state}/include>")
     set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   else()
