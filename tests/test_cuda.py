@@ -211,7 +211,7 @@ def test_other_libraries_arrays_are_not_copied(add, driver, wrap):
 def test_work_on_a_producers_stream_comes_first(add, driver):
     a = add.context.to_device(A)
     add.with_options(stream=0x40)(producer := Producer(a), Interface(a, stream=0x50))
-    assert producer.streams == [0x40]
+    assert set(producer.streams) == {0x40}  # twice, if NumPy is from before DLPack had versions
     assert [call["stream"] for call in driver.calls("cuStreamSynchronize")][-2:] == [str(0x50), str(0x40)]
 
 

@@ -52,11 +52,10 @@ def test_outputs_are_aligned_and_may_be_supplied_or_empty(add):
 
 def test_buffers_and_dlpack_are_used_in_place(add):
     class Foreign:
-        def __init__(self, values):
-            self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+        __dlpack__, __dlpack_device__ = staticmethod(A.__dlpack__), staticmethod(A.__dlpack_device__)
 
     mine = array.array("f", [0] * 4)
-    add(Foreign(A), B, c=mine)
+    add(Foreign(), B, c=mine)
     assert mine.tolist() == [10, 11, 12, 13]
 
 
