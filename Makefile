@@ -16,12 +16,15 @@ test: $(VENV)/.installed-dev
 test-gpu: $(VENV)/.installed-dev
 	"$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
 
-# With the oldest version of each dependency that pyproject.toml allows.
+# With the oldest version of each dependency that pyproject.toml allows. cuda.core needs later bindings than we do.
+NEED_CUDA_CORE := tests/test_adapters.py tests/test_docs.py
 test-lowest:
 	$(PYTHON) -m venv "$(VENV)/lowest"
 	sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' >"$(VENV)/lowest/pins"
 	"$(VENV)/lowest/bin/python" -m pip install --quiet --constraint "$(VENV)/lowest/pins" --editable ".[dev,all,runtimes]"
-	"$(VENV)/lowest/bin/python" -m pytest -n auto $(PYTEST_ARGS)
+	"$(VENV)/lowest/bin/python" -m pytest -n auto $(addprefix --ignore=,$(NEED_CUDA_CORE)) $(PYTEST_ARGS)
+	"$(VENV)/lowest/bin/python" -m pip install --quiet --upgrade cuda-bindings
+	"$(VENV)/lowest/bin/python" -m pytest -n auto $(NEED_CUDA_CORE) $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .

@@ -52,7 +52,11 @@ def test_outputs_are_aligned_and_may_be_supplied_or_empty(add):
 
 def test_buffers_and_dlpack_are_used_in_place(add):
     class Foreign:
-        __dlpack__, __dlpack_device__ = staticmethod(A.__dlpack__), staticmethod(A.__dlpack_device__)
+        def __dlpack__(self, **options):
+            return A.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return A.__dlpack_device__()
 
     mine = array.array("f", [0] * 4)
     add(Foreign(), B, c=mine)

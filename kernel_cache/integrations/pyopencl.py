@@ -18,7 +18,7 @@ from kernel_cache.errors import DamagedError
 from kernel_cache.integrations.shared import default_cache, label_for
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.runtime.opencl_devices import describe_device, identify_device
+from kernel_cache.runtime.opencl_devices import bare_program, describe_device, identify_device
 from kernel_cache.store.cache import KernelCache
 from kernel_cache.store.key import KernelKey
 
@@ -43,9 +43,9 @@ def build_program(
     label = label_for(named[1].decode()) if named else "opencl"
 
     def from_source(chosen: Sequence[Any], marker: str) -> Any:
-        # Not through PyOpenCL's own cache. The marker gets past a driver's, which may not see a header change.
+        # The marker gets past a driver's own cache, which may not see a header change.
         marked = text + f"\n// {marker}\n".encode()
-        program = cl.Program(context, text) if text.startswith(_SPIRV) else cl.Program(cl._cl._Program(context, marked))
+        program = cl.Program(context, text) if text.startswith(_SPIRV) else cl.Program(bare_program(context, marked))
         return program.build(options, chosen)
 
     def pack_for(device: Any, fields: dict[str, Any]) -> tuple[KernelKey, KernelPack]:

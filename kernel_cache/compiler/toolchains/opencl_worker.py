@@ -10,7 +10,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from kernel_cache.runtime.opencl_devices import identify_device
+from kernel_cache.runtime.opencl_devices import bare_program, identify_device
 
 
 def main(identity: str, options: str) -> int:
@@ -21,8 +21,7 @@ def main(identity: str, options: str) -> int:
         sys.stderr.write("a new process does not see this device\n")
         return 1
     with open("main.cl", "rb") as source:
-        # Not `cl.Program`: that adds options and a cache of its own, which no key would hold.
-        program = cl._cl._Program(cl.Context([device]), source.read())
+        program = bare_program(cl.Context([device]), source.read())
     failure = None
     try:
         program._build(options=options.encode(errors="surrogateescape"), devices=[device])
