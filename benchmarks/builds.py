@@ -28,11 +28,13 @@ SOURCES = {
 LOAD_LINKED = """
 from kernel_cache import KernelManager, KernelPack
 manager = KernelManager("cpu")
+gc.collect()
 started = time.perf_counter()
 functions = manager.load_all(KernelPack.load("linked/all.json"))
 """
 LOAD_SEPARATE = """
 import ctypes
+gc.collect()
 started = time.perf_counter()
 functions = [getattr(ctypes.CDLL(f"out/k{number}.so"), f"k{number}") for number in range(count)]
 """
@@ -97,9 +99,9 @@ def linked(scratch, count, rounds):
     timed(folder, KCACHE, "build", "--out", "out")
 
     def load(body):
-        """In a new process, after its imports."""
+        """In a new process, after its imports, and after collecting their garbage."""
         report = "assert len(functions) == count\nprint(time.perf_counter() - started)"
-        script = f"import time, kernel_cache.pack.careful, kernel_cache.pack.reader\ncount = {count}\n{body}\n{report}"
+        script = f"import gc, time, kernel_cache.pack.reader\ncount = {count}\n{body}\n{report}"
         return float(subprocess.check_output([sys.executable, "-c", script], cwd=folder))
 
     loads = [(load(LOAD_LINKED), load(LOAD_SEPARATE)) for _ in range(rounds)]

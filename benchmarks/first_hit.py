@@ -103,19 +103,23 @@ def other_caches(folder):
     """The get and the put of CuPy's, JAX's and cuda.core's own classes."""
     from cuda.core.utils import FileStreamProgramCache
     from cupy.cuda._compiler_cache import DiskKernelCacheBackend
+    from jax._src.compilation_cache import compress_executable, decompress_executable
     from jax._src.lru_cache import LRUCache
 
     cupy, jax = DiskKernelCacheBackend(f"{folder}/cupy"), LRUCache(f"{folder}/jax", max_size=-1)
     core = FileStreamProgramCache(f"{folder}/core")
     return {
         "CuPy": (cupy.load, lambda name, binary: cupy.save(name, binary, "")),
-        "JAX": (jax.get, jax.put),
+        "JAX": (
+            lambda name: decompress_executable(jax.get(name)),
+            lambda name, binary: jax.put(name, compress_executable(binary)),
+        ),
         "cuda.core": (core.get, core.__setitem__),
     }
 
 
 def runtimes(folder, keys, rounds):
-    """At 16 KiB. Only CuPy checks a hash, and JAX is spared its decompression."""
+    """At 16 KiB. Only CuPy checks a hash. The bytes are random, which makes JAX's decompression cheap."""
     fill(folder, keys, SIZES["16 KiB"])
     others, payload = other_caches(folder), random.Random(0).randbytes(SIZES["16 KiB"])
     for key in keys:

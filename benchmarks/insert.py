@@ -3,6 +3,7 @@
 "With room" times the last inserts that fill each cache. "Full" then times whole cycles of eviction, so every
 scan and every deletion is counted. diskcache gets the same values, under a limit of about as many of them.
 The caches take turns in short blocks, so that each meets the same state of the machine and the file system.
+"Bare" is only the file calls of our format, and in a full cache those that delete the oldest entry.
 """
 
 import itertools
@@ -10,6 +11,7 @@ import os
 import random
 import tempfile
 import time
+from collections import deque
 from contextlib import ExitStack
 
 import diskcache
@@ -32,6 +34,29 @@ def new_keys(count):
     return [KernelKey("bench", {"index": f"{next(numbers):07}"}) for _ in range(count)]
 
 
+def bare_inserter(folder, entries):
+    os.makedirs(f"{folder}/tmp")
+    present, files = deque(), {".o": PAYLOAD, ".info": bytes(128), ".json": bytes(512)}
+
+    def insert(key):
+        draft, base = f"{folder}/tmp/{key.name}", f"{folder}/{key.name}"
+        for suffix, data in files.items():
+            descriptor = os.open(draft + suffix, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            os.write(descriptor, data)
+            os.close(descriptor)
+        os.link(draft + ".o", base + ".o")
+        os.rename(draft + ".info", base + ".info")
+        os.rename(draft + ".json", base + ".json")
+        os.unlink(draft + ".o")
+        present.append(base)
+        if len(present) > entries:
+            oldest = present.popleft()
+            for suffix in files:
+                os.unlink(oldest + suffix)
+
+    return insert
+
+
 def open_caches(folder, stack):
     """A function that inserts a key, for each size and each cache."""
     with KernelCache(f"{folder}/probe") as probe:
@@ -43,6 +68,7 @@ def open_caches(folder, stack):
         peer = stack.enter_context(diskcache.Cache(f"{folder}/d{entries}", size_limit=entries * (SIZE + 1024)))
         inserters[entries, "kcache"] = lambda key, ours=ours: ours.insert(key, PACK)
         inserters[entries, "diskcache"] = lambda key, peer=peer: peer.set(key.name, PAYLOAD)
+        inserters[entries, "bare"] = bare_inserter(f"{folder}/b{entries}", entries)
     return inserters
 
 
@@ -60,7 +86,7 @@ def averages(inserters, count):
 
 def main():
     print(f"Insert of 16 KiB, µs ({describe_machine()})")
-    print(f"{'cache':<10}{'entries':>9}{'kcache':>9}{'diskcache':>11}{'ratio':>8}")
+    print(f"{'cache':<10}{'entries':>9}{'kcache':>9}{'diskcache':>11}{'ratio':>8}{'bare':>8}")
     with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder, ExitStack() as stack:
         inserters = open_caches(folder, stack)
         for (entries, _), insert in inserters.items():
@@ -70,8 +96,10 @@ def main():
         for state, count in INSERTS.items():
             costs = averages(inserters, count)
             for entries in ENTRIES:
-                ours, theirs = costs[entries, "kcache"], costs[entries, "diskcache"]
-                print(f"{state:<10}{entries:>9,}{ours:>9.0f}{theirs:>11.0f}{ours / theirs:>7.2f}x", flush=True)
+                ours, theirs, bare = (costs[entries, name] for name in ("kcache", "diskcache", "bare"))
+                print(
+                    f"{state:<10}{entries:>9,}{ours:>9.0f}{theirs:>11.0f}{ours / theirs:>7.2f}x{bare:>8.0f}", flush=True
+                )
 
 
 if __name__ == "__main__":

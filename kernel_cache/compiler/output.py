@@ -9,9 +9,9 @@ from kernel_cache.compiler.build import WARNINGS_LABEL
 from kernel_cache.compiler.depfile import format_depfile
 from kernel_cache.errors import DamagedError, KernelCacheError, describe
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
+from kernel_cache.pack.names import REQUEST_LABEL
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.reader import read_pack
-from kernel_cache.pack.request import REQUEST_LABEL
 from kernel_cache.store.directory import Directory, delete_files
 
 

@@ -187,7 +187,7 @@ def _sha256(document: Mapping[str, Any], key: str) -> str:
     value = document.get(key)
     if value is None or value == "":
         raise _BadValueError(f"has no {key}, so its binary cannot be verified")
-    if not isinstance(value, str) or not re.fullmatch(r"[0-9a-fA-F]{64}", value.strip()):
+    if not isinstance(value, str) or len(value.strip()) != 64 or value.strip().strip("0123456789abcdefABCDEF"):
         raise _BadValueError(f"{key} is {brief(value)}, not 64 hex digits")
     return value.strip().lower()
 

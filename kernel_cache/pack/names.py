@@ -8,6 +8,8 @@ from kernel_cache.errors import ArgumentError, brief
 # Leaves room under the usual limit of 255 for a suffix and a temporary file's tag.
 MAX_NAME_BYTES = 200
 FILES_SUFFIX = ".files"
+# The label under which a compiled pair's `.info` is cached, since the entry's own holds its key's fields.
+REQUEST_LABEL = "request.info"
 BINARY_SUFFIXES = (".o", ".so", ".ptx", ".cubin", ".fatbin", ".hsaco", ".clbin", ".bin")
 _RESERVED_SUFFIXES = (".json", ".info", FILES_SUFFIX, ".deps", ".toml", ".tag")
 

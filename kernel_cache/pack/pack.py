@@ -12,7 +12,7 @@ from kernel_cache.errors import ArgumentError, DamagedError, KernelCacheError, b
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES
 from kernel_cache.pack.jsonio import freeze, parse_json
-from kernel_cache.pack.names import check_stem, is_file_name, is_suffix
+from kernel_cache.pack.names import REQUEST_LABEL, check_stem, is_file_name, is_suffix
 from kernel_cache.pack.seal import MEMBER, covered, seal
 
 TYPE_CHECKING = False
@@ -204,7 +204,7 @@ class KernelPack:
     def operators(self) -> list[Operator]:
         """What it implements: one operator, or in a linked library several, or none if nothing says."""
         from kernel_cache.pack.operator import operators_of
-        from kernel_cache.pack.request import REQUEST_LABEL, info_of, parse_info
+        from kernel_cache.pack.request import info_of, parse_info
 
         request = parse_info(self._files.get(REQUEST_LABEL) or info_of(self))
         return operators_of(self._path or self._name, self._document, self.json_info, request)

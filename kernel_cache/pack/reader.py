@@ -11,7 +11,7 @@ from orjson import loads
 
 from kernel_cache.errors import DamagedError
 from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, READ_FLAGS, Files, read_start
-from kernel_cache.pack.names import FILES_SUFFIX, is_file_name, is_suffix
+from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_file_name, is_suffix
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.seal import FORMAT, MEMBER, is_untouched
 
@@ -23,12 +23,14 @@ def read_pack(path: str) -> KernelPack:
     """Read and verify the entry whose JSON is at `path`. Only an absent JSON is a FileNotFoundError."""
     descriptor = os.open(path, READ_FLAGS)
     try:
-        raw, modified = os.pread(descriptor, _SMALL_JSON_BYTES, 0), os.fstat(descriptor).st_mtime
+        status = os.fstat(descriptor)
+        raw = os.pread(descriptor, size if (size := status.st_size) <= MAX_JSON_BYTES else 0, 0)
+        modified = status.st_mtime
     except OSError:  # such as a FIFO, which `pread` leaves undisturbed
         raw, modified = b"", 0.0
     finally:
         os.close(descriptor)
-    pack = read_untouched(path, raw, DISK) if len(raw) < _SMALL_JSON_BYTES and path[-5:] == ".json" else None
+    pack = read_untouched(path, raw, DISK) if path[-5:] == ".json" else None
     if pack is None:
         from kernel_cache.pack.careful import read_carefully
 
@@ -88,7 +90,9 @@ def read_untouched(path: str, raw: bytes, files: Files, binary: bytes | None = N
         member = document[MEMBER]
         suffix = member["suffix"]
         size = member["size"]
-        if member["format"] != FORMAT or member["requires"] or size > MAX_BINARY_BYTES or not is_suffix(suffix):
+        if member["format"] != FORMAT or member["requires"] or size > MAX_BINARY_BYTES:
+            return None
+        if suffix not in BINARY_SUFFIXES and not is_suffix(suffix):
             return None
         base = path[:-5]
         if binary is None:

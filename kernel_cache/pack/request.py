@@ -13,8 +13,6 @@ from kernel_cache.pack.jsonio import parse_json
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature
 
-# The label under which a compiled pair's `.info` is cached, since the entry's own holds its key's fields.
-REQUEST_LABEL = "request.info"
 _AKG_FEATURES = {"core-avx2": ("avx2", "fma"), "skylake-avx512": ("avx512f",), "avx": ("avx",), "avx512": ("avx512f",)}
 
 

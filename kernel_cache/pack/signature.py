@@ -204,7 +204,7 @@ def parse_argument(text: object) -> Argument:
         raise refuse("a tensor starts with in, out, inout or work")
     shape: list[int | str] = []
     for size in map(str.strip, sizes.split(",") if sizes.strip() else ()):
-        if not re.fullmatch(rf"[0-9]{{1,18}}|{_IDENTIFIER}", size):
+        if not size.isascii() or not (size.isidentifier() or (size.isdigit() and len(size) <= 18)):
             raise refuse(f"a size is a whole number or a symbol, not {size!r}")
         shape.append(int(size) if size.isdigit() else size)
     if len(shape) > MAX_RANK:

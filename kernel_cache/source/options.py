@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, SupportsIndex
+from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief, suggestion
 from kernel_cache.pack.enums import OpPattern
@@ -25,7 +25,7 @@ def text(value: object, what: str) -> str:
 
 
 def texts(values: object, what: str) -> tuple[str, ...]:
-    return tuple(text(value, what) for value in items(values, what))
+    return tuple([text(value, what) for value in items(values, what)])
 
 
 def split_command(command: str, start: str) -> tuple[str, ...]:
@@ -74,7 +74,7 @@ def launch_size(given: object, what: str, signature: Signature | None, least: in
                     f"{what}: {brief(size)} is not a size or an integer in args{suggestion(size, known)}"
                 )
             checked.append(size)
-        elif isinstance(size, SupportsIndex) and type(size) is not bool and least <= size.__index__() < 1 << 63:
+        elif hasattr(size, "__index__") and type(size) is not bool and least <= size.__index__() < 1 << 63:
             checked.append(size.__index__())
         else:
             raise ArgumentError(f"{what}: {brief(size)} is not a positive number or a name")
@@ -167,6 +167,8 @@ def outputs(given: object, name: str) -> tuple[str, ...]:
 
 
 def items(values: object, what: str) -> list[Any]:
+    if isinstance(values, (list, tuple)):  # the abstract checks are slow, and a kernel has a dozen lists
+        return list(values)
     if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
         raise ArgumentError(f"{what}: expected a list, not {brief(values)}")
     return list(values)

@@ -24,7 +24,6 @@ from kernel_cache.errors import NotAKernelError
 from kernel_cache.pack.files import read_start
 from kernel_cache.pack.names import FILES_SUFFIX, MAX_NAME_BYTES
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.entry_files import Author, entry_files, guess_entry_files, size_on_disk
 from kernel_cache.store.settings import SETTINGS_FILE
 from kernel_cache.store.tally import STATE_FOLDER, share_like
 
@@ -143,6 +142,9 @@ class Directory:
 
     def remove(self, name: str, *, keep_info: bool = False) -> int:
         """Delete an entry, and return the bytes that it held if kcache wrote it."""
+        # Here, since it brings in every dialect, and a warm build removes nothing.
+        from kernel_cache.store.entry_files import Author, entry_files, guess_entry_files, size_on_disk
+
         base = self.base(name)
         try:
             files = entry_files(base)

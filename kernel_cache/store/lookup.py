@@ -5,11 +5,13 @@ from errno import ENAMETOOLONG, ENOENT, ENOTDIR
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, NotAKernelError, UntrustedError
 from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.seal import MEMBER
 from kernel_cache.store.counters import TIER_DIRECTORY, TIER_LAYER, TIER_MEMORY
 from kernel_cache.store.settings import Settings
 from kernel_cache.store.tree import Tree, open_tree
 
 ABSENT = "absent"
+_NO_MEMBER: dict[str, str] = {}
 _NO_SUCH_FILE = (ENOENT, ENOTDIR, ENAMETOOLONG)
 
 
@@ -51,7 +53,7 @@ class Lookup:
         for tier, tree in self._tiers:
             try:
                 pack = tree.pack(name)
-                if digest is not None and (found := pack._member().get("key")) != digest:
+                if digest is not None and (found := pack._document.get(MEMBER, _NO_MEMBER).get("key")) != digest:
                     miss = miss or Miss()
                     # With no key at all, it is a pair that a compiler wrote in place and has yet to insert.
                     miss.note("other_key", found and DamagedError(f"{pack.path}: was built for another key"))

@@ -17,9 +17,9 @@ from kernel_cache.errors import (
 from kernel_cache.pack.careful import read_document
 from kernel_cache.pack.enums import FusionType, OpPattern, Processor
 from kernel_cache.pack.json_info import KernelJsonInfo
-from kernel_cache.pack.names import FILES_SUFFIX
+from kernel_cache.pack.names import FILES_SUFFIX, REQUEST_LABEL
 from kernel_cache.pack.operator import Operator, format_name, operators_of
-from kernel_cache.pack.request import REQUEST_LABEL, Tensor, read_info
+from kernel_cache.pack.request import Tensor, read_info
 from kernel_cache.pack.seal import check_seal
 from kernel_cache.pack.signature import dtype_name
 from kernel_cache.store.tree import Tree

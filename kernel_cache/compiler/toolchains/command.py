@@ -11,8 +11,9 @@ from kernel_cache.compiler.program import identify
 from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.compiler.toolchains.base import DEPFILE, Output, Toolchain
 from kernel_cache.errors import KernelCacheError
+from kernel_cache.pack.names import REQUEST_LABEL
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.request import REQUEST_LABEL, read_info_bytes
+from kernel_cache.pack.request import read_info_bytes
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.template import expand, placeholders
 from kernel_cache.store.meta import KernelMeta
