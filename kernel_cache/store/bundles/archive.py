@@ -32,7 +32,7 @@ class Archive(OtherFiles, Tree):
 
     def pack(self, name: str) -> KernelPack:
         path = f"{self.prefix}{name}.json"
-        found = (self._file or self._open()).pair(f"{self._folder}{name}.json".encode(errors="surrogatepass"))
+        found = (self._file or self._open()).pair(f"{self._folder}{name}.json".encode("utf-8", "surrogatepass"))
         if found and (pack := read_untouched(path, found[0], self, found[1])):
             pack._is_brought_in = True
             return pack

@@ -26,7 +26,11 @@ _HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _SIGNATURE = b"PK\3\4"
 _STORED, _DEFLATED = 0, 8
 _ENCRYPTED, _UTF8 = 1, 1 << 11
-_SLOTS_AT_ONCE = 8
+# What a hit needs of a header and of a slot.
+_sizes, _place_and_span = struct.Struct("<18xI4xHH").unpack_from, struct.Struct("<8xQI").unpack_from
+_HEADER_BYTES, _SLOT_BYTES = _HEADER.size, SLOT.size
+# The index is read and kept a page at a time, with the slots that its last names may have spilt into.
+_HOMES_PER_PAGE, _SPILT_SLOTS, _MOST_PAGES = 128, 16, 512
 _SMALL_PAIR_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 
@@ -60,25 +64,23 @@ class ZipFile:
         # Another tool has changed the file and kept its comment.
         self.trailer = trailer if trailer and trailer.file_size == self._size else None
         self._table, self._homes = self.trailer[:2] if self.trailer else (0, 0)
+        self._pages: dict[int, bytes] = {}
 
     def pair(self, name: bytes) -> tuple[bytes, bytes] | None:
-        """A JSON and the member after it, in two reads. None says nothing: ask `find`. The caller checks both."""
+        """A JSON and the member after it, in one read. None says nothing: ask `find`. The caller checks both."""
         if not self._homes:
             return None
         digest = xxh3_64_digest(name)
-        home = self._table + int.from_bytes(digest) % self._homes * SLOT.size
-        slots = os.pread(self._descriptor, _SLOTS_AT_ONCE * SLOT.size, home)
+        page, home = divmod(int.from_bytes(digest) % self._homes, _HOMES_PER_PAGE)
+        slots = self._pages.get(page) or self._page(page)
         try:
-            at = slots.index(digest)
-            _, place, span, _ = SLOT.unpack_from(slots, at)
+            place, span = _place_and_span(slots, slots.index(digest, home * _SLOT_BYTES))
             data = os.pread(self._descriptor, span if span < _SMALL_PAIR_BYTES else 1 << 13, place - 1)
-            _, _, _, _, json_size, _, name_size, extra_size = _HEADER.unpack_from(data)
-            end = (start := _HEADER.size + name_size + extra_size) + json_size
-            if data[_HEADER.size : start] != name:
-                return None
-            _, _, _, _, size, _, name_size, extra_size = _HEADER.unpack_from(data, end)
-            binary = end + _HEADER.size + name_size + extra_size
-            if binary + size != span or place + span > self._size:
+            json_size, name_size, extra_size = _sizes(data)
+            end = (start := _HEADER_BYTES + name_size + extra_size) + json_size
+            size, name_size, extra_size = _sizes(data, end)
+            binary = end + _HEADER_BYTES + name_size + extra_size
+            if data[_HEADER_BYTES:start] != name or binary + size != span or place + span > self._size:
                 return None
             return data[start:end], data[binary:] if span < _SMALL_PAIR_BYTES else self._read(place - 1 + binary, size)
         except (ValueError, OverflowError, struct.error):
@@ -166,6 +168,13 @@ class ZipFile:
                 digest = xxh3_64_digest(name.encode(errors="surrogatepass"))
                 if (digest, member.offset + 1) not in self._slots_from(int.from_bytes(digest) % self._homes):
                     raise DamagedError(f"{self.path}: the ZIP file's list of members is damaged at {name}")
+
+    def _page(self, page: int) -> bytes:
+        start = self._table + page * _HOMES_PER_PAGE * SLOT.size
+        slots = self._read(start, (_HOMES_PER_PAGE + _SPILT_SLOTS) * SLOT.size)
+        if len(self._pages) < _MOST_PAGES:
+            self._pages[page] = slots
+        return slots
 
     def _slots_from(self, number: int) -> Iterator[tuple[bytes, int]]:
         while True:
