@@ -11,7 +11,8 @@ import tomllib
 import click
 import pytest
 from kernel_cache.cli.main import COMMANDS, main
-from support import KCACHE, REPOSITORY, write_pair
+from servers import KEY_ID, SECRET, minio_server, redis_server
+from support import FIXTURES, KCACHE, REPOSITORY, make_pack, write_pair
 
 from kernel_cache import read_manifest
 
@@ -59,18 +60,39 @@ def test_toml_examples_are_read(page, tmp_path):
 
 
 def check_parses(line):
-    """For a command that needs a server or a program of the reader's."""
+    """The examples of `--help` name files of the reader's."""
     words = shlex.split(re.split(r" (?:&&|>|\|) ", line[line.index("kcache ") :])[0].removesuffix(')"'))[1:]
     words = words[2:] if words[0] == "--dir" else words
     context = click.Context(main)
     main.get_command(context, words[0]).make_context(words[0], words[1:], context)
 
 
-def test_commands_in_transcripts_parse():
-    lines = [line for page in PAGES for text in blocks(page, "console") for line in re.findall(r"(?m)^\$ .*", text)]
-    assert len(lines) > 4
-    for line in lines:
-        check_parses(line)
+def transcript(page):
+    return "\n".join(line for text in blocks(page, "console") for line in re.findall(r"(?m)^\$ (.*)", text))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if transcript(page) and "--remote" not in transcript(page)])
+def test_transcripts_run(page, run, tmp_path):
+    shutil.copytree(FIXTURES / "cpu", tmp_path, dirs_exist_ok=True)
+    program = "import runpy; runpy.run_path('fixtures/triton/kernels.py')['compile_kernel']('add')"
+    (tmp_path / "serve.py").write_text(program)
+    run("sh", "-ec", transcript(page))
+
+
+def test_transcript_of_push_and_pull_runs_against_servers_on_loopback(run, tmp_path, need, cache):
+    cache.insert("attention", make_pack())
+    with redis_server(need("redis-server"), tmp_path) as (port, _), minio_server(need("minio"), tmp_path) as endpoint:
+        bucket = shlex.quote(f"s3://{KEY_ID}:{SECRET}@kernels/docs?endpoint={endpoint}")
+        script = transcript("sharing.md").replace("cache.example", f"127.0.0.1:{port}")
+        script = script.replace("s3://bucket/kernels", bucket)
+        run("env", f"KCACHE_DIR={cache.path}", "sh", "-ec", f"kcache push --remote {bucket}\n{script}")
+
+
+def test_cmake_example_is_the_fixtures():
+    (text,) = blocks("building.md", "cmake")
+    assert all(
+        line.partition("#")[0].strip() in (FIXTURES / "cmake/CMakeLists.txt").read_text() for line in text.splitlines()
+    )
 
 
 @pytest.mark.parametrize("command", [None, *COMMANDS])
