@@ -13,7 +13,7 @@ from pathlib import Path
 
 import diskcache
 import redis
-from machine import describe_machine
+from machine import describe_machine, run_kcache
 
 from kernel_cache import KernelCache, KernelKey, KernelMeta, KernelPack
 
@@ -48,9 +48,8 @@ def bundles(folder):
     with KernelCache(f"{folder}/cache", max_size=0) as cache, diskcache.Cache(f"{folder}/diskcache") as peer:
         for count, start in ((1000, 0), (100_000, 1000)):
             fill(cache, KEYS[start:count], 2048)
-            started = time.perf_counter()
-            cache.export(f"{folder}/{count}.zip")
-            print(f"export of {count:,} entries: {time.perf_counter() - started:.1f} s")
+            seconds, peak = run_kcache("--dir", cache.path, "export", f"{folder}/{count}.zip")
+            print(f"export of {count:,} entries: {seconds:.1f} s in {peak:.0f} MiB")
         for key in SAMPLE:
             peer.set(key.name, binary_of(key, 2048))
     os.sync()
@@ -120,13 +119,10 @@ def pull(folder):
 def past_four_gibibytes(folder):
     with KernelCache(f"{folder}/cache", max_size=0) as cache:
         fill(cache, KEYS[:45], 100 << 20)
-    command = [Path(sys.executable).with_name("kcache"), "--dir", cache.path, "export", f"{folder}/large.zip"]
-    peak = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)[2].ru_maxrss
+    _, peak = run_kcache("--dir", cache.path, "export", f"{folder}/large.zip")
     assert all(verdict.ok for verdict in KernelMeta(f"{folder}/large.zip").scan())
     subprocess.run(["unzip", "-tqq", f"{folder}/large.zip"], check=True)
-    print(
-        f"a bundle of {os.path.getsize(f'{folder}/large.zip') / 2**30:.1f} GiB verifies; export took {peak >> 10} MiB"
-    )
+    print(f"a bundle of {os.path.getsize(f'{folder}/large.zip') / 2**30:.1f} GiB verifies; export took {peak:.0f} MiB")
 
 
 if __name__ == "__main__":

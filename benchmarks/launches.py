@@ -64,8 +64,8 @@ def first_opencl_result(folder):
     rounds = [[run(name) for name in PROGRAMS] for _ in range(ROUNDS)]
     ours, theirs = np.min(rounds, axis=0)
     for index, label in enumerate(("modules imported beforehand", "with each side's own imports")):
-        ratio = theirs[index] / ours[index]
-        print(f"OpenCL, {label}: {ours[index]:.1f} ms, PyOpenCL {theirs[index]:.1f} ms: {ratio:.1f}x faster")
+        ratio = ours[index] / theirs[index]
+        print(f"OpenCL, {label}: {ours[index]:.1f} ms, PyOpenCL {theirs[index]:.1f} ms: {ratio:.2f}x")
 
 
 def cpu_calls(folder):

@@ -3,14 +3,11 @@
 import hashlib
 import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from machine import describe_machine
+from machine import describe_machine, run_kcache
 
 from kernel_cache import KernelCache, KernelPack
 
@@ -39,23 +36,14 @@ def hash_in_memory():
     return time.perf_counter() - started
 
 
-def verify(folder):
-    """The seconds, and the peak MiB of its largest process, which a small parent measures."""
-    parent = "import os, subprocess, sys, time; started = time.perf_counter()\n"
-    parent += "_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)\n"
-    parent += "assert status == 0; print(time.perf_counter() - started, usage.ru_maxrss / 1024)"
-    command = [sys.executable, "-c", parent, Path(sys.executable).with_name("kcache"), "verify", folder]
-    return tuple(map(float, subprocess.check_output(command).split()))
-
-
 if __name__ == "__main__":
     print(f"Verify ({describe_machine()})")
     with tempfile.TemporaryDirectory(prefix="kcache-bench-") as scratch, tempfile.TemporaryDirectory() as empty:
         entries = fill(scratch)
-        rounds = [(*verify(scratch), hash_in_memory()) for _ in range(9)]
+        rounds = [(*run_kcache("verify", scratch), hash_in_memory()) for _ in range(9)]
         ours, memory, floor = map(min, zip(*rounds, strict=True))
         KernelCache(empty).insert("k", KernelPack.create("k", b""))
-        start_up = min(verify(empty)[0] for _ in range(9))
+        start_up = min(run_kcache("verify", empty)[0] for _ in range(9))
     print(
         f"{entries:,} entries: {ours * 1e3:.0f} ms in {memory:.0f} MiB, sha256 alone {floor * 1e3:.0f} ms: "
         f"{floor / ours:.0%} of the rate; {floor / (ours - start_up):.0%} without {start_up * 1e3:.0f} ms of start-up"

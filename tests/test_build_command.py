@@ -252,12 +252,13 @@ def test_remove_stale_deletes_only_earlier_outputs(kcache, project):
     kcache("build", "--out", "out")
     write_pair(project / "out", "foreign")
     keyed = KernelCache("out").insert(KernelKey("keyed", {}), make_pack()).name
+    KernelCache("out").insert("mine", make_pack())
     write_all(project, {"out/notes.json": "{}", "root.c": "oops"})
     kcache("build", "--out", "out", "--link", "ops", "--remove-stale", status=1)
     assert "scale_float_2" in KernelMeta("out")
     write_all(project, PROJECT)
     kcache("build", "--out", "out", "--link", "ops", "--remove-stale")
-    assert list(KernelMeta("out")) == ["foreign", keyed, "ops"] and os.path.exists("out/notes.json")
+    assert list(KernelMeta("out")) == ["foreign", keyed, "mine", "ops"] and os.path.exists("out/notes.json")
     assert not list(project.glob("out/root*"))
 
 

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier, Event
 
 import pytest
-from processes import FORK, PATIENCE, Child, at_each_file_call, tag_of, tagged_pack, together
+from processes import FORK, PATIENCE, Child, at_each_file_call, kill_self, tag_of, tagged_pack, together
 from support import files_in, make_pack, never_build
 
 from kernel_cache import KernelCache, KernelCacheError, KernelKey, KernelMeta
 from kernel_cache.store import writer
+from kernel_cache.store.locks import EntryLock
 
 KEY = KernelKey("k", {})
 KEYS = [KernelKey("k", {"n": number}) for number in range(10)]
@@ -234,7 +235,7 @@ def test_hit_takes_no_lock_and_writes_nothing(cache, root):
     cache.insert(KEY, make_pack())
     with at_each_file_call(root, lambda *_: None) as calls:
         cache.get_or_build(KEY, never_build)
-    assert calls == ["open", "pread", "fstat", "close", "open", "pread", "close"]
+    assert calls == ["open", "fstat", "pread", "close", "open", "pread", "close"]
 
 
 def test_state_folder_may_be_deleted_at_any_moment(root):
@@ -253,3 +254,24 @@ def test_state_folder_may_be_deleted_at_any_moment(root):
             done.set()
 
     assert together(3, work)[1:] == [[str(n % 10) for n in range(200)]] * 2
+
+
+def test_process_forked_during_a_replacement_does_not_keep_its_lock(root):
+    released = FORK.Event()
+
+    def fork_and_die():
+        with EntryLock.of(KernelCache(root)._directory, KEY.name) as lock:
+            assert lock.acquire()
+            if os.fork() == 0:
+                released.wait(PATIENCE)
+                os._exit(0)
+            kill_self()
+
+    holder = FORK.Process(target=fork_and_die)
+    holder.start()
+    try:
+        os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WNOWAIT)
+        assert KernelCache(root, strict=True, lock_timeout=5).get_or_build(KEY, make_pack)
+    finally:
+        released.set()
+        holder.join()

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from processes import FORK, Child, at_each_file_call, kill_self, tag_of, tagged_pack, together
 from support import answer_source, compile_c, edit_json, files_in, make_pack, never_build, script, source_kernel
+from xxhash import xxh3_64_hexdigest
 
-from kernel_cache import DamagedError, KernelCache, KernelKey, KernelManager, KernelMeta, LoadError
+from kernel_cache import DamagedError, KernelCache, KernelKey, KernelManager, KernelMeta, KernelPack, LoadError
 from kernel_cache.store import placement, sweep
 
 KEY = KernelKey("k", {})
@@ -247,3 +248,27 @@ def test_sweep_spares_a_live_writer(cache, root):
     with at_each_file_call(root, lambda *call: os.getpid() == parent and sweep_from_another_process(*call)):
         KernelCache(root, strict=True).insert(KEY, tagged_pack("whole"))
     assert tag_of(cache.search(KEY)) == "whole"
+
+
+def resealed(raw):
+    """With a file checksum that holds, as another writer could make it."""
+    return raw[:-20] + xxh3_64_hexdigest(raw[:-20]).encode() + raw[-4:]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda raw: resealed(raw.replace(b"{", b"{" + b" " * (8192 - len(raw)), 1)) + b"garbage",
+        lambda raw: resealed(raw.replace(b'"covers"', b'"other"')),
+        lambda raw: resealed(raw.replace(b'"covers":[', b'"covers":["absent",')),
+        lambda raw: resealed(raw.replace(b'"blockDim":8', b'"blockDim":"many"')),
+    ],
+    ids=["a tail after 8 KiB", "no covers", "a covered key is missing", "bad launch metadata"],
+)
+def test_file_checksum_that_holds_does_not_pass_bad_metadata(cache, change):
+    path = Path(cache.insert("k", KernelPack.create("k", b"x", metadata={"blockDim": 8})).path)
+    path.write_bytes(change(path.read_bytes()))
+    assert [each.status for each in KernelMeta(cache.path).scan()] == ["damaged"]
+    with pytest.raises(DamagedError):
+        KernelPack.load(path).json_info  # noqa: B018
+    assert cache.prune(damaged=True).removed == ["k"]

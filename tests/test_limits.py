@@ -383,3 +383,11 @@ def test_prune_command_wants_a_unit_on_an_age(kcache, cache):
     assert "give it a unit, as in 30d or 30s" in kcache("prune", "--max-age", "30", status=2).stderr
     assert kcache("prune", "--max-age", "30d").stdout.startswith("removed 0 entries")
     assert kcache("prune", "--max-age", "0").stdout.startswith("removed 1 entry")
+
+
+def test_children_forked_during_a_run_of_inserts_keep_to_the_limit(root, monkeypatch):
+    monkeypatch.setattr(limits, "_FRESH_SECONDS", 1000)
+    with KernelCache(root, max_entries=400) as cache:
+        fill(cache, range(390))
+        together(4, lambda worker: fill(cache, range(1000 + 50 * worker, 1050 + 50 * worker)))
+    assert len(list(KernelMeta(root))) <= 400 * 1.02 + 4 * 2

@@ -208,3 +208,11 @@ def test_one_context_per_device():
     assert get_device("cpu") is get_device("CPU:0") is KernelManager(get_device()).context
     with pytest.raises(ArgumentError, match="there is no kind of device 'tpu'"):
         get_device("tpu")
+
+
+@pytest.mark.parametrize("name", ["rand", "abs", "atoi", "labs", "getpid"])
+def test_old_version_of_a_function_that_libc_has_too_does_not_move_the_others(manager, tmp_path, name):
+    (tmp_path / "versions").write_text(f"V1 {{ global: answer; {name}; local: *; }};")
+    source = f"""int puts(const char *); int old(void) {{ return puts("x"); }} __asm__(".symver old,{name}@V1");
+        void answer(int *x) {{ *x = 7; }}"""
+    assert manager.load(pack_of(compile_c(source, f"-Wl,--version-script={tmp_path}/versions")))()[0] == 7

@@ -58,6 +58,16 @@ def test_cmake(tmp_path, manager, need, generator, program):
     assert sorted(os.listdir(tmp_path / "prefix/share/example/kernel_meta")) == ["ops.json", "ops.so"]
 
 
+def test_cmake_deletes_nothing_among_sources_that_lie_in_the_build_directory(tmp_path, need):
+    source = shutil.copytree(FIXTURES / "cmake", tmp_path / "build/src")
+    lists = (source / "CMakeLists.txt").read_text().replace("OUT separate", "OUT ${CMAKE_SOURCE_DIR}/shipped")
+    write_all(source, {"CMakeLists.txt": lists})
+    run(KCACHE, "build", FIXTURES / "cpu", "--out", source / "shipped")
+    run(need("cmake"), "-S", source, "-B", source.parent, f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}")
+    run("cmake", "--build", source.parent)
+    assert list(KernelMeta(source / "shipped")) == ["add", "scale_double", "scale_float", "softmax"]
+
+
 def test_cmake_refuses_two_targets_in_one_folder(tmp_path, need):
     source = shutil.copytree(FIXTURES / "cmake", tmp_path / "project")
     write_all(source, {"CMakeLists.txt": (source / "CMakeLists.txt").read_text().replace("OUT separate", "")})

@@ -39,7 +39,15 @@ def _write_entry(directory: Directory, name: str, pack: KernelPack) -> None:
         pack = pack._with_files({k: v for k, v in pack.files.items() if k not in (WARNINGS_LABEL, REQUEST_LABEL)})
     # Without its build time and its place in the cache, the same binary gives the same files.
     portable = pack._sealed(
-        name, None, origin="built", build_ms=None, key=None, signed_by=None, info_sha256=None, compiler=None
+        name,
+        None,
+        output=True,
+        origin="built",
+        build_ms=None,
+        key=None,
+        signed_by=None,
+        info_sha256=None,
+        compiler=None,
     )
     base = directory.base(name)
     for is_in_the_way in (False, True, True):  # another build may be writing the same folder
@@ -70,7 +78,7 @@ def remove_stale(outcomes: Sequence[Outcome], folder: str, spared: Container[str
         if name != file and name not in current and name not in spared:
             with suppress(FileNotFoundError, KernelCacheError):
                 member = read_pack(directory.base(file))._member()
-                if member.get("origin") == "built" and not member.keys() & {"key", "build_ms"}:
+                if member.get("output") and member.get("origin") == "built" and not member.keys() & {"key", "build_ms"}:
                     directory.remove(name)
     directory.tidy()
 

@@ -13,7 +13,7 @@ from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES
 from kernel_cache.pack.jsonio import freeze, parse_json
 from kernel_cache.pack.names import REQUEST_LABEL, check_stem, is_file_name, is_suffix
-from kernel_cache.pack.seal import MEMBER, covered, seal
+from kernel_cache.pack.seal import MEMBER, check_seal, covered, seal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -197,6 +197,7 @@ class KernelPack:
         if self._json_info is None:
             from kernel_cache.pack.json_info import KernelJsonInfo
 
+            check_seal(self._raw, self._document, self._path or self._name)  # a hit went by the file's checksum alone
             self._json_info = KernelJsonInfo.parse(self._document, self._path or self._name)
         return self._json_info
 

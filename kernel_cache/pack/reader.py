@@ -13,7 +13,7 @@ from kernel_cache.errors import DamagedError
 from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, READ_FLAGS, Files, read_start
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_file_name, is_suffix
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.seal import FORMAT, MEMBER, is_untouched
+from kernel_cache.pack.seal import FORMAT, MEMBER, check_seal, is_untouched
 
 _SMALL_JSON_BYTES = 8192
 _CHUNK_BYTES = 1 << 18
@@ -61,13 +61,15 @@ def verify_untouched(path: str) -> int | None:
 
     try:
         raw = read_start(path, _SMALL_JSON_BYTES)
-        document = loads(raw) if is_untouched(raw) else {}
+        document = loads(raw) if len(raw) < _SMALL_JSON_BYTES and is_untouched(raw) else {}
         member = document[MEMBER]
         suffix, size = member["suffix"], member["size"]
         is_plain = member["format"] == FORMAT and not member["requires"] and "files" not in member
         if not (is_plain and size <= MAX_BINARY_BYTES and is_suffix(suffix)):
             return None
-        KernelJsonInfo.parse(document, path)  # a checksum says nothing of what another writer put under it
+        # A checksum says nothing of what another writer put under it.
+        check_seal(raw, document, path)
+        KernelJsonInfo.parse(document, path)
         descriptor = os.open(path[:-5] + suffix, READ_FLAGS)
         try:
             digest, buffer, done = sha256(), memoryview(bytearray(min(size + 1, _CHUNK_BYTES))), 0

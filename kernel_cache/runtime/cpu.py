@@ -14,7 +14,7 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature
 from kernel_cache.pack.symbols import describe_missing_function, whole_elf
 from kernel_cache.runtime.context import DeviceContext, Launcher
-from kernel_cache.runtime.dlopen import close_library, find_symbol, libc, open_library
+from kernel_cache.runtime.dlopen import close_library, find_start, find_symbol, libc, open_library
 from kernel_cache.runtime.host_cpu import ALIGNMENT, cpu_name, missing_features
 from kernel_cache.runtime.launch_options import LaunchOptions
 from kernel_cache.runtime.stub import Stub
@@ -105,11 +105,9 @@ class CpuContext(DeviceContext):
     def load_binary(self, pack: KernelPack) -> _Library:
         contents = whole_elf(pack.binary)
         handle = open_library(pack.binary, contents.needed)
-        # One `dlsym` says where the library lies, and its own table then gives every other address.
-        for name, place in contents.places.items():
-            if address := find_symbol(handle, name):
-                return _Library(handle, contents.functions, contents.places, address - place)
-        return _Library(handle, contents.functions, {}, 0)
+        # The library's own table gives a thousand addresses far sooner than `dlsym` does.
+        start = find_start(handle)
+        return _Library(handle, contents.functions, {} if start is None else contents.places, start or 0)
 
     def unload_binary(self, handle: _Library) -> None:
         close_library(handle.handle)

@@ -14,6 +14,8 @@ _libm = libc if hasattr(libc, "fegetenv") else ctypes.CDLL("libm.so.6")
 _dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(("dlopen", _dl))
 _dlsym = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(("dlsym", _dl))
 _dlclose = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", _dl))
+_dlinfo = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("dlinfo", _dl))
+_RTLD_DI_LINKMAP = 2
 _dlerror = ctypes.CFUNCTYPE(ctypes.c_char_p)(("dlerror", _dl))
 
 
@@ -35,6 +37,14 @@ def open_library(binary: bytes, needed: tuple[str, ...]) -> int:
 
 def close_library(handle: int) -> None:
     _dlclose(handle)
+
+
+def find_start(handle: int) -> int | None:
+    """What to add to a symbol's place in the file to get its address: the first field of its `link_map`."""
+    link_map = ctypes.c_void_p()
+    if _dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map)) or not link_map.value:
+        return None
+    return ctypes.c_size_t.from_address(link_map.value).value
 
 
 def find_symbol(handle: int, name: str) -> int | None:

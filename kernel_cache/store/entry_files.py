@@ -87,7 +87,7 @@ def size_on_disk(paths: Iterable[str]) -> int:
 def _files_of_untouched(base: str, json_path: str) -> EntryFiles | None:
     """The quick way, which a scan takes for nearly every entry."""
     raw = read_start(json_path, _SMALL_JSON_BYTES)
-    if not is_untouched(raw):
+    if len(raw) == _SMALL_JSON_BYTES or not is_untouched(raw):
         return None
     try:
         document = orjson.loads(raw)

@@ -54,6 +54,7 @@ class Limiter:
         self._settings_path = os.path.join(directory.root, SETTINGS_FILE)
         self._known: tuple[object, float, Amount] | None = None
         self._inserts = 0
+        self._pid = os.getpid()
         # Until when, and up to which counts of its own, this process may keep its inserts to itself.
         self._room_until = 0.0
         self._room = (0.0, 0.0)
@@ -73,6 +74,8 @@ class Limiter:
 
     def can_wait(self) -> bool:
         """Whether this is a run of inserts, and those not yet in the tally are too few to matter."""
+        if self._pid != os.getpid():  # a forked child counts from nothing, so its parent's room is not its own
+            self._pid, self._inserts, self._room_until = os.getpid(), 0, 0.0
         self._inserts += 1
         if self._inserts < _RUN_STARTS_AT or self._known is None or time.monotonic() > self._room_until:
             return False

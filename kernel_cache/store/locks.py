@@ -28,18 +28,29 @@ _LONGEST_POLL_SECONDS = 0.05
 
 # (process, thread, path) of each lock held, because a build may itself store under the key being built.
 _held: set[tuple[int, int, str]] = set()
+_brief_descriptors: set[int] = set()
+
+
+def _close_inherited() -> None:
+    """Or a forked child would keep the lock of a parent that is killed."""
+    while _brief_descriptors:
+        with suppress(OSError):
+            os.close(_brief_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 class _BriefLock:
-    """The same `flock`, for a few file calls. filelock also keeps a lock from a child that is forked during a
-    build, but costs more than a whole eviction."""
+    """The same `flock`, for a few file calls, where filelock would cost more than a whole eviction."""
 
     def __init__(self, path: str, on_acquired: Callable[[int], None]) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        _brief_descriptors.add(self._descriptor)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BaseException:
-            os.close(self._descriptor)
+            self._close()
             raise
         on_acquired(self._descriptor)
 
@@ -47,7 +58,11 @@ class _BriefLock:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         finally:
-            os.close(self._descriptor)
+            self._close()
+
+    def _close(self) -> None:
+        _brief_descriptors.discard(self._descriptor)
+        os.close(self._descriptor)
 
 
 class EntryLock:

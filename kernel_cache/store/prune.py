@@ -98,7 +98,7 @@ class _Pruning:
     def _is_damaged(self, item: Item) -> bool:
         if item.name not in self._damaged:
             try:
-                read_pack(self._directory.base(item.name) + ".json")
+                read_pack(self._directory.base(item.name) + ".json").json_info  # noqa: B018
             except (OSError, KernelCacheError) as error:
                 self._damaged[item.name] = isinstance(error, DamagedError)  # what cannot be read may be good
         return self._damaged.setdefault(item.name, False)
