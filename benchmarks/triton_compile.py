@@ -37,6 +37,7 @@ if __name__ == "__main__":
     print(f"Warm Triton ({describe_machine()})")
     with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder:
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/stock", KCACHE_DIR=f"{folder}/kcache")
+        os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"  # its default, of which each process would warn
         compile_kernel = runpy.run_path(PROGRAM)["compile_kernel"]
         for kernel in ("add", "matmul"):
             size = sum(map(len, compile_kernel(kernel).asm.values())) >> 10

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -112,6 +113,11 @@ def test_links_lead_somewhere():
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert target.exists() and (not anchor or anchor in slugs), (name, path, anchor)
+
+
+def test_chart_shows_the_table():
+    draw = runpy.run_path(str(REPOSITORY / "benchmarks/chart.py"))["draw"]
+    assert draw(PAGES["performance.md"]) == (REPOSITORY / "docs/performance.svg").read_text()
 
 
 def test_tables_fit_80_columns_and_survive_head(kcache, tmp_path):
