@@ -50,7 +50,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, 
     """A new array, and its address."""
     try:
         storage = _empty(prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
-        start = addressof(_start_of(storage))  # type: ignore[arg-type]
+        start = addressof(_start_of(storage))  # type: ignore[arg-type, unused-ignore]
         offset = -start % ALIGNMENT
         return _ndarray(shape, dtype, storage, offset), start + offset
     except (ValueError, MemoryError):
@@ -67,7 +67,7 @@ class HostArrays:
             raise ArgumentError(f"argument {argument.name!r} has dtype {array.dtype}, expected {argument.dtype}")
         flags = array.flags
         if flags.carray and argument.dtype in _DTYPES:
-            return array, addressof(_start_of(array))  # type: ignore[arg-type]
+            return array, addressof(_start_of(array))  # type: ignore[arg-type, unused-ignore]
         check_memory(argument, argument.takes_layout(array.shape, array.strides), flags.aligned, flags.writeable)
         return array, array.ctypes.data
 
