@@ -1,9 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_hit bundles insert verify builds launches triton_compile startup leaks
+BENCHMARKS ?= first_result first_hit bundles insert fetch_ahead verify builds launcher launches enqueue triton_compile startup leaks release_1
+TORCH ?= 2.13.0
+RUNTIMES := $(abspath $(VENV))/runtimes-$(TORCH)
+MINDSPORE := $(abspath $(VENV))/mindspore
+NATIVE := kernel_cache/runtime/launch/repeat_call.c
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-gpu test-lowest lint bench stress kernel_meta clean
+.PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-release-1 test-runtimes lint bench stress kernel_meta clean
 
 demo: $(VENV)/.installed
 	@PATH="$(BIN):$$PATH" sh fixtures/demo.sh
@@ -13,11 +17,28 @@ test: $(VENV)/.installed-dev
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; fi
 
 # Apart from the others, which load a double of the driver.
-test-gpu: $(VENV)/.installed-dev
+test-gpu: $(VENV)/.installed-dev $(RUNTIMES)/.installed
 	"$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
+	PATH="$(RUNTIMES)/bin:$$PATH" "$(RUNTIMES)/bin/python" -m pytest -m gpu tests/large_runtimes $(PYTEST_ARGS)
+
+# Apart from the others, since it takes release 1 from the repository's history.
+test-release-1: $(VENV)/.installed-dev
+	"$(BIN)/python" -m pytest -n auto tests/compatibility/beside_release_1.py $(PYTEST_ARGS)
+
+# Apart from the others, in a guest that has a real NFS server and clients. This needs Debian on x86-64.
+test-nfs: $(VENV)/.installed-dev
+	"$(BIN)/python" tests/nfs/guest.py "$(VENV)/nfs" "$(BIN)/python" -m pytest -p no:cacheprovider tests/nfs $(PYTEST_ARGS)
+
+# Apart from the others, in an environment of its own, since torch and JAX are large. TORCH picks the version.
+test-runtimes: $(RUNTIMES)/.installed
+	PATH="$(RUNTIMES)/bin:$$PATH" "$(RUNTIMES)/bin/python" -m pytest -n auto tests/large_runtimes $(PYTEST_ARGS)
+
+# Apart from the others, in an environment of its own, since MindSpore is large.
+test-mindspore: $(MINDSPORE)/.installed
+	PATH="$(MINDSPORE)/bin:$$PATH" "$(MINDSPORE)/bin/python" -m pytest tests/mindspore $(PYTEST_ARGS)
 
 # With the oldest version of each dependency that pyproject.toml allows. cuda.core needs later bindings than we do.
-NEED_CUDA_CORE := tests/test_adapters.py tests/test_docs.py
+NEED_CUDA_CORE := tests/integrations/test_cuda_core_and_pyopencl.py tests/compatibility/test_docs.py
 test-lowest:
 	$(PYTHON) -m venv "$(VENV)/lowest"
 	sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' >"$(VENV)/lowest/pins"
@@ -33,11 +54,12 @@ lint: $(VENV)/.installed-dev
 	"$(BIN)/lint-imports"
 
 # From a real install, with bytecode: an editable one adds its own start-up to every process.
-bench:
+bench: export FLASHINFER_PYTHON ?= $(abspath $(VENV))/flashinfer/bin/python
+bench: $(if $(filter launcher,$(BENCHMARKS)),$(if $(FLASHINFER_PYTHON),,$(VENV)/flashinfer/.installed))
 	$(PYTHON) -m venv "$(VENV)/bench"
 	rm -rf build
-	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all,runtimes]" diskcache cupy-cuda13x jax
-	for name in $(BENCHMARKS); do "$(VENV)/bench/bin/python" benchmarks/$$name.py || exit; done
+	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all,runtimes]" torch==$(TORCH) apache-tvm-ffi diskcache cupy-cuda13x jax ninja numba
+	for name in $(BENCHMARKS); do PATH="$$PATH:$(abspath $(VENV))/minio/bin" "$(VENV)/bench/bin/python" benchmarks/$$name.py || exit; done
 
 stress: $(VENV)/.installed-dev
 	"$(BIN)/python" benchmarks/stress.py
@@ -49,7 +71,25 @@ kernel_meta:
 clean:
 	rm -rf "$(VENV)" build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
-$(VENV)/.installed: pyproject.toml
+$(RUNTIMES)/.installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/python" -m pip install --quiet torch==$(TORCH) --editable ".[dev,cuda,opencl,redis,large-runtimes]" triton
+	@touch "$@"
+
+# MindSpore's AKG imports decorator, which its wheel does not ask for.
+$(MINDSPORE)/.installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/python" -m pip install --quiet mindspore==2.10.0 decorator --editable ".[dev]"
+	@touch "$@"
+
+# Only what FlashInfer needs in order to compile a module.
+$(VENV)/flashinfer/.installed:
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/python" -m pip install --quiet torch apache-tvm-ffi click einops ninja numpy nvidia-ml-py packaging portalocker requests tabulate tqdm
+	"$(@D)/bin/python" -m pip install --quiet --no-deps flashinfer-python==0.7.8
+	@touch "$@"
+
+$(VENV)/.installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv "$(VENV)"
 	"$(BIN)/python" -m pip install --quiet --editable .
 	@touch "$@"

@@ -101,7 +101,7 @@ def linked(scratch, count, rounds):
     def load(body):
         """In a new process, after its imports, and after collecting their garbage."""
         report = "assert len(functions) == count\nprint(time.perf_counter() - started)"
-        script = f"import gc, time, kernel_cache.pack.reader\ncount = {count}\n{body}\n{report}"
+        script = f"import gc, time, kernel_cache.pack.read_fast\ncount = {count}\n{body}\n{report}"
         return float(subprocess.check_output([sys.executable, "-c", script], cwd=folder))
 
     loads = [(load(LOAD_LINKED), load(LOAD_SEPARATE)) for _ in range(rounds)]

@@ -18,7 +18,7 @@ from machine import describe_machine, run_kcache
 from kernel_cache import KernelCache, KernelKey, KernelMeta, KernelPack
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from servers import redis_server
+from support.servers import redis_server
 
 METADATA = {"magic": "RT_DEV_BINARY_MAGIC_ELF", "blockDim": 32, "opParaSize": 0, "parameters": [0, 0, 0]}
 KEYS = [KernelKey("bench", {"index": index}) for index in range(100_000)]

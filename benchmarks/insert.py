@@ -73,20 +73,21 @@ def open_caches(folder, stack):
 
 
 def averages(inserters, count):
-    seconds = dict.fromkeys(inserters, 0.0)
+    """Return each cache's average insert in µs, and its longest in ms."""
+    seconds, longest = dict.fromkeys(inserters, 0.0), dict.fromkeys(inserters, 0.0)
     for _ in range(count // BLOCK):
         for name, insert in inserters.items():
-            keys = new_keys(BLOCK)
-            started = time.perf_counter()
-            for key in keys:
+            for key in new_keys(BLOCK):
+                started = time.perf_counter()
                 insert(key)
-            seconds[name] += time.perf_counter() - started
-    return {name: total / count * 1e6 for name, total in seconds.items()}
+                seconds[name] += (taken := time.perf_counter() - started)
+                longest[name] = max(longest[name], taken * 1e3)
+    return {name: total / count * 1e6 for name, total in seconds.items()}, longest
 
 
 def main():
     print(f"Insert of 16 KiB, µs ({describe_machine()})")
-    print(f"{'cache':<10}{'entries':>9}{'kcache':>9}{'diskcache':>11}{'ratio':>8}{'bare':>8}")
+    print(f"{'cache':<10}{'entries':>9}{'kcache':>9}{'diskcache':>11}{'ratio':>8}{'bare':>8}{'longest, ms':>13}")
     with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder, ExitStack() as stack:
         inserters = open_caches(folder, stack)
         for (entries, _), insert in inserters.items():
@@ -94,11 +95,13 @@ def main():
                 insert(key)
         os.sync()
         for state, count in INSERTS.items():
-            costs = averages(inserters, count)
+            costs, longest = averages(inserters, count)
             for entries in ENTRIES:
                 ours, theirs, bare = (costs[entries, name] for name in ("kcache", "diskcache", "bare"))
                 print(
-                    f"{state:<10}{entries:>9,}{ours:>9.0f}{theirs:>11.0f}{ours / theirs:>7.2f}x{bare:>8.0f}", flush=True
+                    f"{state:<10}{entries:>9,}{ours:>9.0f}{theirs:>11.0f}{ours / theirs:>7.2f}x{bare:>8.0f}"
+                    f"{longest[entries, 'kcache']:>13.0f}",
+                    flush=True,
                 )
 
 

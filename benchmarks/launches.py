@@ -44,7 +44,7 @@ cl.enqueue_copy(queue, c, result)
 _OUR_IMPORTS = """
 from kernel_cache import KernelManager, get_device, read_manifest
 import kernel_cache.compiler.build, kernel_cache.compiler.toolchains.opencl, tomllib
-import kernel_cache.runtime.calls, kernel_cache.runtime.opencl
+import kernel_cache.runtime.launch.calls, kernel_cache.runtime.devices.opencl
 """
 _THEIR_IMPORTS = "import pyopencl.invoker, pyopencl.characterize"
 PROGRAMS = {
@@ -56,7 +56,7 @@ PROGRAMS = {
 def first_opencl_result(folder):
     def run(name):
         variables = os.environ | {"XDG_CACHE_HOME": f"{folder}/{name}", "KCACHE_DIR": f"{folder}/{name}/kcache"}
-        output = subprocess.run([sys.executable, "-c", PROGRAMS[name]], env=variables, stdout=-1, check=True).stdout
+        output = subprocess.check_output([sys.executable, "-c", PROGRAMS[name]], env=variables, cwd=folder)
         return [float(word) * 1e3 for word in output.split()]
 
     for name in PROGRAMS:

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from machine import describe_machine
 
-from kernel_cache.store.loans import loans
-
 PROGRAM = str(Path(__file__).parents[1] / "fixtures/triton/kernels.py")
 MANAGERS = {"stock": "triton.runtime.cache:FileCacheManager", "kcache": "kernel_cache.integrations.triton:CacheManager"}
 
@@ -21,6 +19,7 @@ def compare(label, unit, scale, rounds, run):
     for _ in range(1 + rounds):  # the first fills the cache
         for name, manager in MANAGERS.items():
             os.environ["TRITON_CACHE_MANAGER"] = manager
+            os.environ["KCACHE_RUNTIMES"] = "triton" if name == "kcache" else ""
             started = time.perf_counter()
             run()
             best[name] = min(best[name], (time.perf_counter() - started) * scale)
@@ -29,8 +28,9 @@ def compare(label, unit, scale, rounds, run):
 
 
 def first_hit(compile_kernel, kernel):
-    loans()._links.clear()  # as in a process that has not lent this entry yet
-    compile_kernel(kernel)
+    folder = os.path.dirname(next(iter(compile_kernel(kernel).metadata_group.values())))
+    if os.environ["KCACHE_RUNTIMES"]:  # so that the next hit is as in a process that has not had this entry yet
+        os.rename(folder, f"{folder}-{time.perf_counter_ns()}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `kcache` command. Its modules import the library inside each command, so that `--help` is quick."""
+"""The `kcache` command. A module is imported only when one of its commands runs, so that `--help` is quick."""
 
 from .main import main
 

@@ -1,17 +1,21 @@
 """`kcache build`."""
 
-import gc
+# What only an option needs is imported where that option is handled, since imports are half of a warm build.
+# ruff: noqa: PLC0415
+
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Any
 
 import click
 
+from kernel_cache.compiler import output
+from kernel_cache.compiler.batch import Options, Outcome, build_batch
+from kernel_cache.compiler.manifest import Amend, is_prebuilt, manifest_path, read_amended
+
 from .output import complain, device_option, json_option, print_json, print_table, relay, say, with_progress
 from .targets import open_cache
-
-if TYPE_CHECKING:
-    from kernel_cache.compiler.batch import Outcome
 
 _FILE = click.Path(dir_okay=False, readable=False)
 _MOST_HITS_LISTED = 20
@@ -25,6 +29,7 @@ _MOST_HITS_LISTED = 20
 @click.option("--embed", type=click.Path(), metavar="STEM", help="Write STEM.h and STEM.c, which hold the binaries.")
 @click.option("--depfile", type=_FILE, metavar="FILE", help="List what the build read, for Make or Ninja.")
 @click.option("--depfile-target", metavar="FILE", help="The depfile's target. Default: the files written.")
+@click.option("--inherit", multiple=True, hidden=True, help="A file of settings from the CMake module.")
 @click.option("--check", is_flag=True, help="Compile and write nothing; list what is missing.")
 @click.option("--force", is_flag=True, help="Compile even what is cached.")
 @click.option("--jobs", "-j", type=click.IntRange(min=1), metavar="N", help="Compilers at once. Default: all cores.")
@@ -33,34 +38,28 @@ _MOST_HITS_LISTED = 20
 @click.pass_obj
 def build(
     directory: str | None,
+    /,
     manifest: str,
     out: str | None,
     remove_stale: bool,
-    link: str | None,
     embed: str | None,
     depfile: str | None,
     depfile_target: str | None,
-    check: bool,
-    force: bool,
-    jobs: int | None,
-    device: str | None,
+    inherit: tuple[str, ...],
     as_json: bool,
+    **given: Any,
 ) -> None:
     """Compile the kernels of MANIFEST that are not cached.
 
     MANIFEST is kernels.toml by default. One kernel's failure does not stop the others, and an output that
-    would not change is not touched.
+    would not change is not touched. With --embed, MANIFEST may also be a kernel_meta tree, a bundle or a wheel.
 
     \b
     Example:
       kcache build kernels.toml --out build/kernel_meta --link ops
     """
-    gc.set_threshold(100_000)  # collecting among so many new modules and keys takes a tenth of a warm build
-    from kernel_cache.compiler import output
-    from kernel_cache.compiler.batch import Options, build_batch
-    from kernel_cache.compiler.manifest import manifest_path, read_manifest
-
-    if check and force:
+    options = Options(**given)
+    if (check := options.check) and options.force:
         raise click.UsageError("--check and --force cannot be combined")
     if remove_stale and not out:
         raise click.UsageError("--remove-stale needs --out")
@@ -70,12 +69,14 @@ def build(
         from kernel_cache.compiler import embed as embedding
 
         embedding.check_target(embed := embed.removesuffix(".h").removesuffix(".c"))
-    outcomes = build_batch(
-        read_manifest(manifest),
-        open_cache(directory),
-        Options(link, force, check, jobs, device),
-        lambda compiles, total: with_progress(compiles, total, "compiling"),
-    )
+    if is_prebuilt(manifest):
+        from .build_prebuilt import embed_prebuilt
+
+        embed_prebuilt(manifest, embed, out, remove_stale, depfile, depfile_target, options, as_json)
+        return
+    progress = partial(with_progress, label="compiling")
+    kernels = read_amended(manifest, _inherited(inherit))
+    outcomes = build_batch(kernels, open_cache(directory, is_job=True), options, progress)
     written = []
     if out and not check:
         output.write_outputs(outcomes, out)
@@ -88,15 +89,22 @@ def build(
         output.write_if_changed(table)
         written += table
     if depfile and is_complete and not check:
-        output.write_depfile(
-            depfile, [depfile_target] if depfile_target else written, manifest_path(manifest), outcomes
-        )
+        targets = [depfile_target] if depfile_target else written
+        output.write_depfile(depfile, targets, manifest_path(manifest), outcomes)
     _report(outcomes, check, as_json)
     if not is_complete:
         raise SystemExit(1)
 
 
-def _report(outcomes: Sequence["Outcome"], check: bool, as_json: bool) -> None:
+def _inherited(paths: Sequence[str]) -> Amend:
+    if not paths:
+        return dict
+    from kernel_cache.compiler.inherited import Inherited
+
+    return Inherited(paths)
+
+
+def _report(outcomes: Sequence[Outcome], check: bool, as_json: bool) -> None:
     builds = [(outcome.name, outcome.build) for outcome in outcomes if outcome.build and not check]
     for warnings in dict.fromkeys(each.warnings for _, each in builds if each.warnings):
         relay(warnings)
@@ -133,5 +141,5 @@ def _report(outcomes: Sequence["Outcome"], check: bool, as_json: bool) -> None:
     say(", ".join(f"{totals[status]:,} {status}" for status in shown))
 
 
-def _entry(outcome: "Outcome") -> str | None:
+def _entry(outcome: Outcome) -> str | None:
     return outcome.build.pack.name if outcome.build and outcome.build.pack.path else None

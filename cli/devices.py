@@ -2,6 +2,8 @@
 
 import click
 
+from kernel_cache.runtime.devices.registry import find_devices
+
 from .output import json_option, print_json, print_table
 
 
@@ -14,8 +16,6 @@ def devices(as_json: bool) -> None:
     Example:
       kcache devices --json
     """
-    from kernel_cache.runtime.devices import find_devices
-
     found = find_devices()
     if as_json:
         print_json([each._asdict() for each in found])

@@ -1,38 +1,63 @@
 """`kcache exec`."""
 
+import json
 import os
-from collections.abc import Mapping
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, TextIO
 
 import click
 
-from kernel_cache.errors import explain_os_error
+from kernel_cache.errors import ArgumentError, explain_os_error
+from kernel_cache.integrations.launcher.jit import launcher_variables
+from kernel_cache.integrations.triton_start import MANAGER
+from kernel_cache.pack.files import read_start, temporary_parent
+from kernel_cache.runtime_names import (
+    IMPLIED_VARIABLE,
+    NAMED_VARIABLE,
+    PRESENCE_VARIABLE,
+    RUNTIMES,
+    is_exempt_from_no_compile,
+    named_runtimes,
+    why_unknown,
+)
+from kernel_cache.store.counters_file import CountersFile
+from kernel_cache.store.run_log import RUN_VARIABLE, RunLog
+from kernel_cache.store.settings import Settings
+from kernel_cache.temporary import temporary_folder
+from kernel_cache.units import format_duration
 
 from .output import complain, count
-
-_TRITON_MANAGER = "kernel_cache.integrations.triton:CacheManager"
+from .targets import open_cache
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.option("--fail-on-miss", is_flag=True, help="Exit with 1 if anything was built or refused.")
+@click.option(
+    "--report", type=click.File("w", lazy=False), metavar="FILE", help="Write what each runtime did, as JSON."
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
-def exec_(directory: str | None, command: tuple[str, ...]) -> None:
-    """Run a program with Triton's cache in kcache.
+def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, command: tuple[str, ...]) -> None:
+    """Run a program with its kernel builds in kcache.
 
-    It ends with one line on stderr that counts the hits and builds of the program and of all that it started,
-    and exits with the program's status. The program's Python must have kcache installed.
+    That covers torch, Triton, JAX, Numba, CuPy, FlashInfer and DeepGEMM, or those that KCACHE_RUNTIMES names. It
+    ends with one line on stderr that counts the hits and builds of the program and of all that it started, and
+    exits with the program's status. The program's Python must have kcache installed.
 
     \b
-    Example:
+    Examples:
       kcache --dir /var/cache/kernels exec -- python train.py
+      kcache exec --fail-on-miss --report report.json -- python serve.py
     """
-    import tempfile
-
-    from kernel_cache.store.counters import RUN_VARIABLE
-    from kernel_cache.store.settings import Settings
-    from kernel_cache.store.tally import Tally
-
     settings = Settings(directory, {})  # a wrong setting shows now, and not deep in the program
-    variables = {"TRITON_CACHE_MANAGER": _TRITON_MANAGER}
+    if mistake := why_unknown(named_runtimes()):
+        raise ArgumentError(f"{NAMED_VARIABLE}: {mistake}")
+    runtimes = named_runtimes() if os.environ.get(NAMED_VARIABLE, "").strip() else RUNTIMES
+    variables = {IMPLIED_VARIABLE: "1"} | ({"TRITON_CACHE_MANAGER": MANAGER} if "triton" in runtimes else {})
     # The program may change its working directory.
     if not settings.is_per_user:
         variables["KCACHE_DIR"] = str(settings.directory)
@@ -42,20 +67,66 @@ def exec_(directory: str | None, command: tuple[str, ...]) -> None:
         variables["KCACHE_SIGNING_KEY"] = os.path.abspath(key)
     if settings.trusted_keys is not None:
         variables["KCACHE_TRUSTED_KEYS"] = os.pathsep.join(settings.trusted_keys.keys)
+    cleanup = ExitStack()
     try:
-        counts = tempfile.TemporaryDirectory(prefix="kcache-run-", ignore_cleanup_errors=True)
-    except OSError:  # then the program runs uncounted
-        raise SystemExit(_run(command, os.environ | variables)) from None
-    with counts as folder:
-        status = _run(command, os.environ | variables | {RUN_VARIABLE: folder})
-        complain(_summary(Tally(folder).read()))
-    raise SystemExit(status)
+        folder = cleanup.enter_context(temporary_folder(temporary_parent(), "kcache-run-"))
+    except OSError:
+        if fail_on_miss or report:
+            raise
+        # The program runs uncounted.
+        raise SystemExit(_run(command, os.environ | variables | launcher_variables(runtimes, None))) from None
+    with cleanup:
+        if settings.job is not None:
+            open_cache(directory, is_job=True)  # which fetches ahead while the program is still starting
+        variables |= {RUN_VARIABLE: folder, PRESENCE_VARIABLE: f"{folder}/present"}
+        status = _run(command, os.environ | variables | launcher_variables(runtimes, folder))
+        by_runtime = RunLog(folder).report()
+        failures = list(_failures(by_runtime))
+        if not by_runtime and not os.path.exists(variables[PRESENCE_VARIABLE]):
+            unseen = f"{command[0]} ran no Python that has kcache installed, so no runtime's builds were seen"
+            if _is_python(command[0]):
+                failures.append(unseen)
+                if not fail_on_miss:
+                    complain(unseen)
+            elif fail_on_miss:  # it may be no Python job at all, so it passes
+                complain(unseen)
+        if fail_on_miss:
+            for failure in failures:
+                complain(f"--fail-on-miss: {failure}")
+        if settings.no_compile and (exempt := _built_though_forbidden(by_runtime)):
+            complain(f"no_compile did not bind {exempt}; for that, set {NAMED_VARIABLE}=all")
+        complain(_summary(CountersFile(folder).read(), sum(len(each["refused"]) for each in by_runtime.values())))
+    if report:
+        report.write(json.dumps({"status": status, "compiled_nothing": not failures, "runtimes": by_runtime}, indent=2))
+    raise SystemExit(status or int(fail_on_miss and bool(failures)))
+
+
+def _failures(by_runtime: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Yield each reason to think that the job compiled something, or wanted to."""
+    for runtime, did in by_runtime.items():
+        if did["builds"]:
+            yield f"{runtime}: {count(did['builds'], 'build')}"
+        if did["refused"]:
+            yield f"{runtime}: {did['refused'][0]} was refused" + (", and others" if did["refused"][1:] else "")
+        if uncacheable := [miss["name"] for miss in did["misses"] if miss["reason"] == "uncacheable"]:
+            yield f"{runtime}: {uncacheable[0]} cannot be cached"
+        for reason in did["unhooked"]:
+            yield f"{runtime}: its builds were not seen: {reason}"
+
+
+def _built_though_forbidden(by_runtime: Mapping[str, Mapping[str, Any]]) -> str:
+    return " and ".join(name for name, did in by_runtime.items() if did["builds"] and is_exempt_from_no_compile(name))
+
+
+def _is_python(program: str) -> bool:
+    """Whether it is an interpreter, or a script for one, as torchrun is."""
+    if (path := shutil.which(program)) is None:
+        return False
+    first_line = read_start(path, 256).partition(b"\n")[0] if os.access(path, os.R_OK) else b""
+    return os.path.basename(path).startswith("python") or (first_line.startswith(b"#!") and b"python" in first_line)
 
 
 def _run(command: tuple[str, ...], variables: Mapping[str, str]) -> int:
-    import signal
-    import subprocess
-
     try:
         # Descriptors stay open: a launcher may have passed some to the program.
         program = subprocess.Popen(command, env=variables, close_fds=False)
@@ -74,7 +145,7 @@ def _run(command: tuple[str, ...], variables: Mapping[str, str]) -> int:
 
 
 def _is_in_foreground() -> bool:
-    """If so, the terminal has sent Ctrl-C to the program too."""
+    """Whether this is the terminal's foreground job. If so, the program has had its own Ctrl-C."""
     try:
         with open("/dev/tty", "rb") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
@@ -82,10 +153,9 @@ def _is_in_foreground() -> bool:
         return False
 
 
-def _summary(totals: Mapping[str, int]) -> str:
-    from kernel_cache.store.units import format_duration
-
+def _summary(totals: Mapping[str, int], refused: int) -> str:
     hits = sum(number for name, number in totals.items() if name.startswith("hits."))
     saved = totals.get("saved_ms", 0) / 1000
     time = "time saved unknown" if hits and not saved else f"{format_duration(saved)} saved"  # a bundle has no times
-    return f"{count(hits, 'hit')}, {count(totals.get('builds', 0), 'build')}, {time}"
+    refusals = f"{refused:,} refused, " if refused else ""
+    return f"{count(hits, 'hit')}, {count(totals.get('builds', 0), 'build')}, {refusals}{time}"

@@ -1,18 +1,22 @@
 """`kcache explain`."""
 
 import os
-from typing import TYPE_CHECKING
+from dataclasses import asdict
 
 import click
 
+from kernel_cache import KernelCache
+from kernel_cache.compiler.explain import explain_kernels
+from kernel_cache.compiler.flags import SOURCE_SUFFIXES
+from kernel_cache.compiler.manifest import DEFAULT_MANIFEST, manifest_path, read_manifest
 from kernel_cache.errors import ArgumentError, suggestion
+from kernel_cache.integrations.launcher.explain import explain_command
+from kernel_cache.pack.info import read_info
+from kernel_cache.store.explain import Explanation
+from kernel_cache.store.targets import last_used, matching_names, no_such_entry
 
 from .output import device_option, json_option, print_json, say
-from .targets import matching_names, no_such_entry, open_cache
-
-if TYPE_CHECKING:
-    from kernel_cache import KernelCache
-    from kernel_cache.store.explain import Explanation
+from .targets import open_cache
 
 _MOST_REASONS_SHOWN = 8
 
@@ -27,17 +31,19 @@ def explain(directory: str | None, words: tuple[str, ...], link: str | None, dev
     """Say why kernels would miss, or why one was built.
 
     NAME is a kernel of MANIFEST, which is kernels.toml by default. With no manifest, NAME is an entry of the
-    cache, or a key's .info file, and is compared with the nearest entry of its label.
+    cache, or a key's .info file, and is compared with the nearest entry of its label. After `--` comes a
+    compiler command, as kcache-cc would run it here.
 
     \b
     Examples:
       kcache explain kernels.toml matmul
       kcache explain matmul_3fa19c04
+      kcache explain -- gcc -O2 -c main.c
     """
-    from dataclasses import asdict
-
     cache = open_cache(directory)
-    if words and _is_manifest(words[0]):
+    if any(word.startswith("-") or (os.path.isfile(word) and word.endswith(SOURCE_SUFFIXES)) for word in words[1:]):
+        explanations = [explain_command(words, cache)]
+    elif words and _is_manifest(words[0]):
         explanations = _for_manifest(cache, words[0], words[1:], link, device)
     elif not words or _are_kernels_here(words):
         explanations = _for_manifest(cache, ".", words, link, device)
@@ -49,22 +55,19 @@ def explain(directory: str | None, words: tuple[str, ...], link: str | None, dev
         for each in explanations:
             against = f", against {each.nearest}" if each.nearest not in (None, each.name) else ""
             say(f"{each.name}: hit" if each.hit else f"{each.name}: miss{against}")
-            hidden = len(each.reasons) - _MOST_REASONS_SHOWN
-            for reason in each.reasons[:_MOST_REASONS_SHOWN] + [f"and {hidden} more; --json lists them"] * (hidden > 0):
+            for reason in each.reasons[:_MOST_REASONS_SHOWN]:
                 say(f"  {reason}")
+            if (hidden := len(each.reasons) - _MOST_REASONS_SHOWN) > 0:
+                say(f"  and {hidden} more; --json lists them")
 
 
 def _is_manifest(word: str) -> bool:
-    from kernel_cache.compiler.manifest import manifest_path
-
     if not os.path.isdir(word):
         return word.endswith(".toml")
     return "/" in word or word == "." or (os.path.isfile(manifest_path(word)) and not _are_kernels_here((word,)))
 
 
 def _are_kernels_here(names: tuple[str, ...]) -> bool:
-    from kernel_cache.compiler.manifest import DEFAULT_MANIFEST, read_manifest
-
     if not os.path.exists(DEFAULT_MANIFEST):
         return False
     kernels = read_manifest(DEFAULT_MANIFEST)
@@ -72,11 +75,8 @@ def _are_kernels_here(names: tuple[str, ...]) -> bool:
 
 
 def _for_manifest(
-    cache: "KernelCache", manifest: str, names: tuple[str, ...], link: str | None, device: str | None
-) -> list["Explanation"]:
-    from kernel_cache.compiler.explain import explain_kernels
-    from kernel_cache.compiler.manifest import read_manifest
-
+    cache: KernelCache, manifest: str, names: tuple[str, ...], link: str | None, device: str | None
+) -> list[Explanation]:
     kernels = read_manifest(manifest)
     known = {name for kernel in kernels for name in (kernel.name, kernel.entry)}
     for name in names:
@@ -86,16 +86,13 @@ def _for_manifest(
     return explain_kernels(chosen, cache, as_objects=link is not None, device=device)
 
 
-def _for_entry(cache: "KernelCache", target: str) -> "Explanation":
-    from kernel_cache.pack.request import read_info
-    from kernel_cache.store.explain import compare_with_others, explain_fields
-
-    root = cache._directory.root
+def _for_entry(cache: KernelCache, target: str) -> Explanation:
+    root = cache.tiers.settings.require_directory()
     is_file = target.endswith(".info") and os.path.isfile(target)
     if is_file:
         path = target.removesuffix(".info") + ".json"
-    elif paths := [os.path.join(root, name + ".json") for name in matching_names(root, target)]:
-        path = max(paths, key=lambda each: os.lstat(each).st_mtime_ns)
+    elif name := last_used(root, matching_names(root, target)):
+        path = os.path.join(root, name + ".json")
     else:
         raise no_such_entry(root, target)
     request = read_info(path)
@@ -103,5 +100,5 @@ def _for_entry(cache: "KernelCache", target: str) -> "Explanation":
     if not (isinstance(label, str) and isinstance(digest, str) and isinstance(fields, dict)):
         raise ArgumentError(f"{path.removesuffix('.json')}.info: does not hold the fields of a key")
     if is_file:
-        return explain_fields(cache._lookup, label, digest, fields)
-    return compare_with_others(cache._lookup, os.path.basename(path).removesuffix(".json"), label, fields)
+        return cache.tiers.explainer.explain(label, digest, fields)
+    return cache.tiers.explainer.compare(os.path.basename(path).removesuffix(".json"), label, fields)

@@ -1,119 +1,148 @@
 """`kcache ls`."""
 
-import os
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Sequence
+from typing import Any
 
 import click
 
+from kernel_cache.errors import ArgumentError
+from kernel_cache.store.catalog.choice import Choice
+from kernel_cache.store.catalog.place import Place, TreePlace, places_of
+from kernel_cache.store.catalog.summary import Summary
+from kernel_cache.store.settings import Settings
+from kernel_cache.store.targets import entries_at, is_a_path
+from kernel_cache.store.trees.listing import Listing
+from kernel_cache.units import format_moment, format_size
+
+from .choosing import filter_options, names_argument, note_unknown_operator, remote_option, remote_places
 from .output import complain, json_option, print_json, print_table, say
 from .show import describe_operator
-from .targets import cache_path, entries_at, note_linked_folders
+from .targets import note_linked_folders, open_cache
 
-if TYPE_CHECKING:
-    from kernel_cache.store.tree import Tree
+_HISTORY = ("runtime", "version", "target", "built_at", "built_on")
+_AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 @click.command()
 @click.argument("path", required=False, type=click.Path(readable=False))
-@click.option("--op", metavar="NAME", help="Only kernels of this operator.")
-@click.option("--dtype", metavar="DTYPE", help="Only those with a tensor of this dtype.")
-@click.option("--soc", metavar="CHIP", help="Only those for this chip, such as ascend910b or sm_90.")
-@click.option("--fusion-type", metavar="TYPE", help="Only those of this fusion type, such as elemwise.")
-@click.option("--pattern", metavar="PATTERN", help="Only those of this pattern, such as format_agnostic.")
+@names_argument
+@remote_option
+@filter_options
 @json_option
 @click.pass_obj
-def ls(directory: str | None, /, path: str | None, as_json: bool, **filters: str | None) -> None:
-    """List the kernels in a directory, a bundle or the cache.
+def ls(
+    directory: str | None,
+    /,
+    path: str | None,
+    names: tuple[str, ...],
+    remote: str | None,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """List the kernels in the cache and its layers, or elsewhere.
 
-    No binary is read: `kcache verify` checks those.
+    A PATH is a directory or a bundle. A NAME is an entry, a label, a folder or a glob. No binary is read:
+    `kcache verify` checks those.
 
     \b
-    Example:
+    Examples:
+      kcache ls 'attention*' --runtime triton --soc sm_90
       kcache ls rank_0/kernel_meta --op conv2d --dtype float16
     """
-    from kernel_cache.store.tree import Tree
-    from kernel_cache.store.units import format_size
-
-    tree, names = entries_at(path, directory) if path else (Tree(cache_path(directory)), None)
-    root = os.path.normpath(tree.prefix)
-    problems = []
-    if names is None:
-        listing = tree.listing()
-        names = listing.names
-        note_linked_folders(root, listing.strays)
-        if path or os.path.lexists(root):
-            problems = [str(verdict.reason) for verdict in listing.unlisted]
-    rows = [row for name in names if (row := _summary(tree, name))]
-    problems += [row["problem"] for row in rows if row["problem"]]
-    if is_filtered := any(value is not None for value in filters.values()):
-        rows = _matching(tree, [row for row in rows if not row["problem"]], filters)
+    places: list[Place]
+    maybe_path = None
+    if remote is None and path and is_a_path(path):
+        tree, only = entries_at(path, Settings(directory, {}))
+        places = [TreePlace(tree, None if only is None else Listing(only, [], [], {}))]
+    else:
+        if path:  # it is the first NAME, or else a mistyped path
+            names = (path, *names)
+        maybe_path, path = path, None
+        if remote is None:
+            places = list(places_of(Settings(directory, {})))
+        else:
+            places = list(remote_places(open_cache(directory, remote=remote)))
+    choice, unmatched = Choice(names or None, time.time(), **filters), dict[str, str]()
+    named = choice.named_in(places, unmatched)
+    if remote is None and maybe_path in unmatched:
+        raise ArgumentError(f"{maybe_path}: no such file or directory, and {unmatched[maybe_path]}")
+    found: dict[Place, list[Summary]]
+    found = {place: list(choice.summaries(place, each)) for place, each in zip(places, named, strict=True)}
+    problems = [*_unlisted(places), *unmatched.values()]
+    problems += [each.problem for summaries in found.values() for each in summaries if each.problem]
+    if choice.is_filtered:
+        found = {place: [each for each in summaries if not each.problem] for place, summaries in found.items()}
     if as_json:
-        print_json(rows)
-    elif rows and is_filtered:
-        for row in rows:
-            say(row["name"])
-            for operator in row["operators"]:
-                print_table([[operator["summary"]]], indent="  ")
-    elif rows:
-        cells = [
-            (row["name"], "damaged", "", "")
-            if row["problem"]
-            else (row["name"], row["dialect"], _target(row), format_size(row["size"]))
-            for row in rows
-        ]
-        print_table([("NAME", "DIALECT", "TARGET", "SIZE"), *cells], right=[3])
+        print_json([_row(place, each, choice.reads_operators) for place in places for each in found[place]])
+    elif any(found.values()):
+        _print_places({place: summaries for place, summaries in found.items() if summaries}, len(places) > 1)
     elif not problems:
-        complain(f"there are no {'such ' * is_filtered}kernels in {path or root}")
+        complain(f"there are no {'such ' if choice.is_filtered else ''}kernels in {path or places[0].label}")
+    note_unknown_operator(choice)
     for problem in problems:
         complain(problem)
     if problems:
         raise SystemExit(1)
 
 
-def _matching(tree: "Tree", rows: list[dict[str, Any]], filters: dict[str, Any]) -> list[dict[str, Any]]:
-    from kernel_cache.pack.enums import FusionType, OpPattern
-    from kernel_cache.pack.signature import dtype_name
-    from kernel_cache.store.selection import Query, read_operators
-
-    parsers = {"dtype": dtype_name, "fusion_type": FusionType.parse, "pattern": OpPattern.parse}
-    given: dict[str, Any] = {
-        name: parsers.get(name, str)(value) for name, value in filters.items() if value is not None
-    }
-    query = Query(**given, is_relocatable=None)
-    found = (
-        (row, [each.operator for each in read_operators(tree, row["name"]) if query.cost(each.operator)])
-        for row in rows
-    )
-    return [row | {"operators": list(map(describe_operator, operators))} for row, operators in found if operators]
+def _unlisted(places: Sequence[Place]) -> list[str]:
+    trees = [place for place in places if isinstance(place, TreePlace)]
+    for place in trees:
+        note_linked_folders(place.label, place.listing.strays)
+    return [reason for place in trees for reason in place.listing.unlisted.values()]
 
 
-def _target(row: dict[str, Any]) -> str:
-    return " ".join([row["processor"], ",".join(row["archs"])]).strip()
+def _print_places(found: dict[Place, list[Summary]], has_headings: bool) -> None:
+    for number, (place, summaries) in enumerate(found.items()):
+        if has_headings:
+            if number:
+                say()
+            say(f"{place.label}:")
+        if all(each.operators for each in summaries):
+            for each in summaries:
+                say(each.name)
+                for operator in each.operators:
+                    print_table([[describe_operator(operator)["summary"]]], indent="  ")
+        else:
+            print_table(
+                [("NAME", "RUNTIME", "TARGET", "SIZE", "USED", "BUILT"), *map(_cells, summaries)],
+                right=[3, 4],
+                is_listing=True,
+            )
 
 
-def _summary(tree: "Tree", name: str) -> dict[str, Any] | None:
-    from kernel_cache.errors import KernelCacheError, NotAKernelError, describe
-    from kernel_cache.pack.careful import read_summary
+def _cells(summary: Summary) -> tuple[str, ...]:
+    if summary.info is None:
+        return summary.name, "damaged", "", "", "", ""
+    history, size = summary.history, format_size(summary.total_size or 0)
+    runtime = f"{history['runtime'] or summary.info.dialect} {history['version'] or ''}".strip()
+    built = f"{_age(summary.built_at)} on {history['built_on']}" if history["built_on"] else ""
+    return summary.name, runtime, history["target"] or summary.info.processor, size, _age(summary.used_at), built
 
-    path = f"{tree.prefix}{name}.json"
-    row: dict[str, Any] = dict.fromkeys(
-        ("name", "dialect", "processor", "archs", "entries", "size", "sha256", "problem")
-    )
-    row["name"] = name
-    try:
-        info, size, sha256 = read_summary(path, tree)
-    except NotAKernelError:
-        return None
-    except KernelCacheError as error:
-        return row | {"problem": str(error)}
-    except OSError as error:
-        return row | {"problem": describe(error, path)} if tree.exists(path) else None
-    entries = [entry.name for entry in info.entries]
-    return row | {
-        "dialect": info.dialect,
-        "processor": info.processor,
-        "archs": info.needs.gpu_archs,
-        "entries": entries,
-        "size": size,
-        "sha256": sha256,
+
+def _age(moment: float | None) -> str:
+    if moment is None:
+        return ""
+    seconds = time.time() - moment
+    return next((f"{seconds // length:.0f}{unit}" for unit, length in _AGE_UNITS if seconds >= length), "0s")
+
+
+def _row(place: Place, summary: Summary, with_operators: bool) -> dict[str, Any]:
+    info = summary.info
+    used_at = summary.used_at and format_moment(summary.used_at)
+    return {
+        "name": summary.name,
+        "dialect": info and info.dialect,
+        "processor": info and info.processor,
+        "archs": info and info.needs.gpu_archs,
+        "entries": info and [entry.name for entry in info.entries],
+        "size": summary.binary_size,
+        "sha256": summary.sha256,
+        "problem": summary.problem,
+        **{fact: summary.history.get(fact) for fact in _HISTORY},
+        "used_at": used_at,
+        "total_size": summary.total_size,
+        "place": place.label,
+        **({"operators": list(map(describe_operator, summary.operators))} if with_operators else {}),
     }

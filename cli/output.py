@@ -1,22 +1,22 @@
 """Everything that reaches the terminal. Text from files is escaped here, once."""
 
+import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import isfinite
 from typing import TypeVar
+from unicodedata import combining, east_asian_width
 
 import click
 
-from kernel_cache.errors import printable
+from kernel_cache.errors import printable, without_passwords
 
 _Item = TypeVar("_Item")
 _COLUMNS = 80
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-device_option = click.option(
-    "--device",
-    metavar="DEVICE",
-    help="The device for OpenCL (default: opencl:0), for CUDA with no arch, and for bodies with no language.",
-)
+_DEVICE_HELP = "The device for OpenCL (default: opencl:0), for CUDA with no arch, and for bodies with no language."
+device_option = click.option("--device", metavar="DEVICE", help=_DEVICE_HELP)
 dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Say what would be deleted, and delete nothing.")
 
 
@@ -30,26 +30,31 @@ def complain(message: str) -> None:
 
 
 def relay(words: str) -> None:
-    """A compiler's warnings, as it wrote them."""
+    """Write a compiler's warnings to stderr, with no prefix."""
     click.echo(printable(words, keep="\n\t"), err=True)
 
 
 def print_json(value: object) -> None:
-    import json
-
     click.echo(json.dumps(_strict(value), indent=2).replace("\x7f", "\\u007f"))
 
 
-def print_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = (), indent: str = "") -> None:
+def as_problems(reasons: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"name": name, "reason": reason} for name, reason in reasons.items()]
+
+
+def print_table(
+    rows: Iterable[Sequence[str]], *, right: Sequence[int] = (), indent: str = "", is_listing: bool = False
+) -> None:
     """Columns as wide as their widest cell; those in `right` are aligned to the right.
 
     To fit 80 columns, the last one wraps. A name or a path is never cut, so one that is too long overflows its
-    own row, and on a terminal gets a line to itself.
+    own row, and on a terminal gets a line to itself. A listing that goes to a pipe is as wide as it needs, for grep.
     """
     table = [[printable(cell) for cell in row] for row in rows]
     columns = [list(map(_width, column)) for column in zip(*table, strict=True)]
     widths = list(map(max, columns))
-    if len(widths) > 1 and (excess := len(indent) + sum(widths) + 2 * (len(widths) - 1) - _COLUMNS) > 0:
+    must_fit = sys.stdout.isatty() or not is_listing
+    if must_fit and len(widths) > 1 and (excess := len(indent) + sum(widths) + 2 * (len(widths) - 1) - _COLUMNS) > 0:
         widest = widths.index(max(widths))
         widths[widest] = max((each for each in columns[widest] if each <= widths[widest] - excess), default=0)
     for row in table:
@@ -62,14 +67,14 @@ def print_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = (), ind
             for index, (cell, pad) in enumerate(zip(row, padding, strict=True))
         )
         start = indent + "".join(f"{cell}  " for cell in cells)
-        if _width(start + last.rstrip()) > _COLUMNS and _width(start) < _COLUMNS // 2:
+        if must_fit and _width(start + last.rstrip()) > _COLUMNS and _width(start) < _COLUMNS // 2:
             say_wrapped(last, start)
         else:
             say((start + last).rstrip())
 
 
 def say_wrapped(text: str, start: str = "") -> None:
-    import textwrap
+    import textwrap  # noqa: PLC0415 (it is slow to import, and most tables fit)
 
     rest = " " * _width(start)
     for number, line in enumerate(
@@ -96,8 +101,6 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    from unicodedata import combining, east_asian_width
-
     return sum(0 if combining(letter) else 2 if east_asian_width(letter) in "WF" else 1 for letter in text)
 
 
@@ -107,11 +110,13 @@ def _encodable(text: str) -> str:
 
 
 def _strict(value: object) -> object:
-    """Infinity and NaN are not JSON, and would stop `jq`; they are printed as text."""
+    """Infinity and NaN are not JSON, and would stop `jq`; they are printed as text. Passwords are hidden."""
+    if isinstance(value, str):
+        return without_passwords(value)
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_strict(item) for item in value]
-    if isinstance(value, float) and value - value != 0:
+    if isinstance(value, float) and not isfinite(value):
         return {"inf": "Infinity", "-inf": "-Infinity"}.get(repr(value), "NaN")
     return value

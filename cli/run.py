@@ -2,15 +2,20 @@
 
 import os
 import re
+import signal
 import time
 from typing import Any
 
 import click
+import numpy as np
 
+from kernel_cache import KernelManager
 from kernel_cache.errors import ArgumentError
+from kernel_cache.store.targets import find_pack
 
-from .output import count, json_option, print_json, print_table, say
-from .targets import complete_name, find_pack, open_cache
+from .output import complain, count, json_option, print_json, print_table, say
+from .run_inputs import gather_inputs
+from .targets import complete_name, open_cache
 
 _VALUES_SHOWN = 4
 _DEVICES = {"opencl": "opencl", "cuda": "cuda", "aicore": "ascend"}
@@ -22,12 +27,7 @@ _DEVICES = {"opencl": "opencl", "cuda": "cuda", "aicore": "ascend"}
 @click.option("--device", metavar="DEVICE", help="Such as cuda:1. Default: the first of the kernel's kind.")
 @click.option("--entry", metavar="NAME", help="The function to run, if the kernel lists several.")
 @click.option(
-    "--size",
-    type=click.IntRange(min=0),
-    default=256,
-    show_default=True,
-    help="Each size not given.",
-    metavar="N",
+    "--size", type=click.IntRange(min=0), default=256, show_default=True, help="Each size not given.", metavar="N"
 )
 @click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="For random inputs.", metavar="N"
@@ -36,18 +36,7 @@ _DEVICES = {"opencl": "opencl", "cuda": "cuda", "aicore": "ascend"}
 @click.option("--out", type=click.Path(file_okay=False), metavar="DIR", help="Save each result here as NAME.npy.")
 @json_option
 @click.pass_obj
-def run(
-    directory: str | None,
-    target: str,
-    values: tuple[str, ...],
-    device: str | None,
-    entry: str | None,
-    size: int,
-    seed: int,
-    repeat: int,
-    out: str | None,
-    as_json: bool,
-) -> None:
+def run(directory: str | None, /, target: str, values: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run a kernel and time it.
 
     A VALUE is a .npy file or a number, in the kernel's order or as NAME=VALUE. Tensors that are not given
@@ -59,29 +48,23 @@ def run(
       kcache run kernels.zip/add
       kcache run build/add.json a.npy b.npy --out results
     """
-    import numpy as np
-
-    from kernel_cache import KernelManager
-
-    from .run_inputs import gather_inputs
-
     for value in (target, *values):
         if re.match(r"-(?![0-9.]|inf)", value):
             raise click.NoSuchOption(value)
-    pack = find_pack(directory, target, will_run=True)
-    mod = KernelManager(device or _DEVICES.get(pack.json_info.processor, "cpu"), open_cache(directory)).load(
-        pack, entry
-    )
+    cache, repeat, out = open_cache(directory, is_job=True), options["repeat"], options["out"]
+    name, pack = find_pack(cache.tiers.settings, target, complain)
+    cache.tiers.lookup.is_usable(name, pack)  # it raises if a signature is missing
+    device = options["device"] or _DEVICES.get(pack.json_info.processor, "cpu")
+    mod = KernelManager(device, cache).load(pack, options["entry"])
     signature = mod.signature
     if signature is None:
         is_akg = pack.json_info.kernel_type == "akg"
-        raise ArgumentError(
-            f"{pack.name}: nothing describes its arguments: "
-            + ("its .info is missing, damaged or another kernel's" if is_akg else "give it 'args' in its manifest")
-        )
-    inputs = gather_inputs(signature, values, size, seed)
+        cause = "its .info is missing, damaged or another kernel's" if is_akg else "give it 'args' in its manifest"
+        raise ArgumentError(f"{pack.name}: nothing describes its arguments: {cause}")
+    inputs = gather_inputs(signature, values, options["size"], options["seed"])
     updated = [argument.name for argument in signature.inputs if argument.direction == "inout"]
     seconds = []
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # no handler would run inside a kernel that never returns
     for _ in range(repeat):
         results = {name: inputs[name].copy() for name in updated}
         arguments = inputs | results
@@ -106,18 +89,12 @@ def run(
 
 def _describe(name: str, array: Any) -> dict[str, Any]:
     first = [str(value) if isinstance(value, complex) else value for value in array.ravel()[:_VALUES_SHOWN].tolist()]
-    return {
-        "name": name,
-        "dtype": str(array.dtype),
-        "shape": list(array.shape),
-        "size": array.size,
-        "first": first,
-    }
+    return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape), "size": array.size, "first": first}
 
 
 def _preview(output: dict[str, Any]) -> str:
     shown = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in output["first"]]
-    return " ".join(shown + ["..."] * (output["size"] > len(shown)))
+    return " ".join([*shown, "..."] if output["size"] > len(shown) else shown)
 
 
 def _duration(seconds: float) -> str:

@@ -1,15 +1,20 @@
 """The arguments of `kcache run`: from .npy files and numbers on the command line, else random."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from kernel_cache.errors import ArgumentError, brief, explain_os_error, suggestion
-from kernel_cache.pack.signature import INTEGER_RANGES, Argument, Signature
+from kernel_cache.pack.argument import Argument
+from kernel_cache.pack.dtypes import INTEGER_RANGES
+from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.sizes import learn
+from kernel_cache.pack.value_types import ValueType, parse_value_type
 from kernel_cache.runtime.host_arrays import Array, numpy_dtype
-from kernel_cache.store.units import parse_switch
+from kernel_cache.units import parse_switch
 
 
 def gather_inputs(signature: Signature, values: Sequence[str], default_size: int, seed: int) -> dict[str, Any]:
@@ -20,9 +25,8 @@ def gather_inputs(signature: Signature, values: Sequence[str], default_size: int
     for argument in signature.inputs:
         if argument.name in texts:
             inputs[argument.name] = array = _read_array(texts[argument.name])
-            for symbol, size in zip(argument.shape, array.shape, strict=False):
-                if isinstance(symbol, str):
-                    symbols.setdefault(symbol, size)
+            for size, length in zip(argument.shape, array.shape, strict=False):
+                learn(size, length, symbols)
     symbols = dict.fromkeys(signature.symbols, default_size) | symbols
     for argument in signature.scalars:
         if argument.name in symbols:
@@ -85,13 +89,23 @@ def _size(name: str, text: str) -> int:
     return int(size)
 
 
-def _number(argument: Argument, text: str) -> int | float:
-    try:
-        if argument.dtype == "bool":
-            return parse_switch(text)
-        return int(text) if argument.dtype in INTEGER_RANGES else float(text)
-    except ValueError:
-        raise ArgumentError(f"{argument.name!r} must be {argument.dtype}, not {brief(text)}") from None
+def _number(argument: Argument, text: str) -> Any:
+    """A struct or a vector is written as all its numbers, with commas between them."""
+    words = iter(text.split(","))
+    with suppress(ValueError, StopIteration):
+        value = _take_value(parse_value_type(argument.dtype), words)
+        if next(words, None) is None:
+            return value
+    raise ArgumentError(f"{argument.name!r} must be {argument.dtype}, not {brief(text)}")
+
+
+def _take_value(expected: ValueType, words: Iterator[str]) -> Any:
+    if expected.kind == "complex":
+        return complex(next(words))
+    if expected.parts:
+        return [_take_value(part, words) for part in expected.parts]
+    parse = parse_switch if expected.text == "bool" else int if expected.text in INTEGER_RANGES else float
+    return parse(next(words))
 
 
 def _random_array(argument: Argument, shape: tuple[int, ...], generator: np.random.Generator) -> Array:

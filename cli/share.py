@@ -1,46 +1,34 @@
 """`kcache export`, `import`, `push`, `pull` and `keygen`."""
 
 import os
-from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from kernel_cache.errors import ArgumentError
+from kernel_cache.store.targets import refuse_url, require_path
+from kernel_cache.store.transfer.copy import Transfer
+from kernel_cache.units import format_size
 
-from .output import complain, count, json_option, print_json, say, with_progress
-from .targets import complete_name, open_cache, require_path
+from .choosing import filter_options, names_argument, read_remote, refuse_empty
+from .output import as_problems, complain, count, json_option, print_json, say, with_progress
+from .targets import open_cache
 
-if TYPE_CHECKING:
-    from kernel_cache.store.transfer import Transfer
-
-_names = click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=complete_name)
-_remote = click.option("--remote", metavar="URL", help="Default: $KCACHE_REMOTE, which keeps a password out of ps.")
-
-
-def _refuse_empty(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
-    if value == "":  # as from a secret that is not set
-        raise click.BadParameter("it is empty")
-    return value
-
-
+_remote = click.option(
+    "--remote", metavar="URL", callback=read_remote, help="Default: $KCACHE_REMOTE, which keeps a password out of ps."
+)
+_dry_run = click.option("--dry-run", "-n", is_flag=True, help="Say what would be copied, and copy nothing.")
 _sign = click.option(
-    "--sign", metavar="KEY", callback=_refuse_empty, help="Sign with this private key. Default: $KCACHE_SIGNING_KEY."
+    "--sign", metavar="KEY", callback=refuse_empty, help="Sign with this private key. Default: $KCACHE_SIGNING_KEY."
 )
 replace_option = click.option("--replace", is_flag=True, help="Replace an entry of the same name.")
 
 
-def _filters(command: Callable[..., Any]) -> Callable[..., Any]:
-    device = click.option("--device", metavar="KIND", help="Only kernels for cpu, opencl, cuda or ascend.")
-    since = click.option("--used-since", metavar="TIME", help="Only what was used since, as 2h or 2031-05-04T10:00.")
-    return device(since(command))
-
-
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, readable=False))
-@_names
-@_filters
+@names_argument
+@filter_options
 @click.option("--compress", is_flag=True, help="Deflate the files. Hits are slower.")
 @_sign
 @json_option
@@ -56,6 +44,7 @@ def export(
     Example:
       kcache export kernels.zip 'matmul*' --used-since 2h
     """
+    refuse_url(file)
     cache = open_cache(directory, signing_key=sign)
     result = cache.export(file, names or None, progress=partial(with_progress, label="exporting"), **options)
     report(result, "exported", as_json)
@@ -63,7 +52,7 @@ def export(
 
 @click.command("import")
 @click.argument("file", type=click.Path(readable=False))
-@_names
+@names_argument
 @replace_option
 @json_option
 @click.pass_obj
@@ -83,39 +72,35 @@ def import_(directory: str | None, file: str, names: tuple[str, ...], replace: b
 
 
 @click.command()
-@_names
+@names_argument
 @_remote
-@_filters
+@filter_options
 @replace_option
+@_dry_run
 @_sign
 @json_option
 @click.pass_obj
-def push(
-    directory: str | None,
-    /,
-    names: tuple[str, ...],
-    remote: str | None,
-    sign: str | None,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def push(directory: str | None, /, names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Copy the cache's entries to the remote.
 
     \b
     Example:
       KCACHE_REMOTE=redis://cache.example kcache push --device cuda
     """
-    cache = open_cache(directory, remote=remote, signing_key=sign)
-    report(cache.push(names or None, progress=partial(with_progress, label="pushing"), **options), "pushed", as_json)
+    cache = open_cache(directory, remote=options.pop("remote"), signing_key=options.pop("sign"))
+    result = cache.push(names or None, progress=partial(with_progress, label="pushing"), **options)
+    report(result, "pushed", as_json, dry_run=options["dry_run"])
 
 
 @click.command()
-@_names
+@names_argument
 @_remote
+@filter_options
 @replace_option
+@_dry_run
 @json_option
 @click.pass_obj
-def pull(directory: str | None, names: tuple[str, ...], remote: str | None, replace: bool, as_json: bool) -> None:
+def pull(directory: str | None, /, names: tuple[str, ...], remote: str | None, as_json: bool, **options: Any) -> None:
     """Verify the remote's entries and copy them in.
 
     \b
@@ -123,8 +108,8 @@ def pull(directory: str | None, names: tuple[str, ...], remote: str | None, repl
       kcache pull --remote s3://bucket/kernels 'attention*'
     """
     cache = open_cache(directory, remote=remote)
-    result = cache.pull(names or None, replace=replace, progress=partial(with_progress, label="pulling"))
-    report(result, "pulled", as_json)
+    result = cache.pull(names or None, progress=partial(with_progress, label="pulling"), **options)
+    report(result, "pulled", as_json, dry_run=options["dry_run"])
 
 
 @click.command()
@@ -139,7 +124,7 @@ def keygen(file: str, as_json: bool) -> None:
     Example:
       kcache keygen ci.key
     """
-    from kernel_cache.store.signing import generate_key
+    from kernel_cache.store.formats.signing import generate_key  # noqa: PLC0415 (it needs an extra)
 
     for path in (file, file + ".pub"):
         if os.path.lexists(path):
@@ -157,23 +142,33 @@ def keygen(file: str, as_json: bool) -> None:
         complain(f"sign with KCACHE_SIGNING_KEY={file}, and check with KCACHE_TRUSTED_KEYS={file}.pub")
 
 
-def report(result: "Transfer", verb: str, as_json: bool) -> None:
-    from kernel_cache.store.units import format_size
-
+def report(result: Transfer, verb: str, as_json: bool, *, dry_run: bool = False) -> None:
     failed = len(result.problems)
     if as_json:
-        problems = [{"name": name, "reason": reason} for name, reason in result.problems.items()]
+        problems = as_problems(result.problems)
         counts = {name: getattr(result, name) for name in ("present", "skipped", "bytes", "evicted")}
-        print_json({verb: result.copied, **counts, "failed": failed, "problems": problems})
+        planned = {"dry_run": True, "names": result.would_copy} if dry_run else {}
+        left_out = {"left_out": result.left_out} if verb in ("exported", "pushed") else {}
+        print_json({verb: result.copied, **counts, "failed": failed, "problems": problems, **left_out, **planned})
     else:
-        for reason in dict.fromkeys(result.problems.values()):
+        for reason in dict.fromkeys(line for lines in result.problems.values() for line in lines.split("\n")):
             complain(reason)
-        parts = [f"{result.copied:,} {verb} ({format_size(result.bytes)})"]
-        parts += [f"{result.present:,} already there"] * (verb != "exported") + [f"{failed:,} failed"]
-        say(", ".join(parts + [f"{count(result.skipped, 'other JSON file')} skipped"] * bool(result.skipped)))
+        for name in result.would_copy:
+            say(name)
+        parts = [f"{result.copied:,} {'would be ' if dry_run else ''}{verb} ({format_size(result.bytes)})"]
+        if verb != "exported":
+            parts.append(f"{result.present:,} already there")
+        parts.append(f"{failed:,} failed")
+        if result.skipped:
+            parts.append(f"{count(result.skipped, 'other JSON file')} skipped")
+        say(", ".join(parts))
+        if result.left_out:
+            files = f"{count(len(result.left_out), 'file')} of no kernel, such as {result.left_out[0]}"
+            complain(f"left out {files}; 'kcache verify --litter' lists them")
+    if result.unknown_operator:
+        complain(result.unknown_operator)
     if result.evicted:
-        complain(
-            f"the cache's limits evicted {count(result.evicted, 'entry', 'entries')} meanwhile; see 'kcache config'"
-        )
+        evicted = count(result.evicted, "entry", "entries")
+        complain(f"the cache's limits evicted {evicted} meanwhile; see 'kcache config'")
     if failed:
         raise SystemExit(1)

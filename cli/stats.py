@@ -6,20 +6,29 @@ from typing import Any
 import click
 
 from kernel_cache.errors import printable
+from kernel_cache.store.catalog.remote_upkeep import remote_stats
+from kernel_cache.store.settings import Settings
+from kernel_cache.store.stats import EVENTS
+from kernel_cache.units import format_duration, format_size
 
-from .output import json_option, print_json, print_table, say
+from .choosing import remote_option, remote_places
+from .output import count, json_option, print_json, print_table, say
 from .targets import open_cache
+
+_Metric = tuple[str, str, Any]  # its name, its meaning, and its value or its values by label
 
 
 @click.command()
+@remote_option
 @json_option
 @click.option("--prometheus", is_flag=True, help="Print Prometheus's text format.")
 @click.option("--zero", is_flag=True, help="Set the counters to zero after printing them.")
 @click.pass_obj
-def stats(directory: str | None, as_json: bool, prometheus: bool, zero: bool) -> None:
+def stats(directory: str | None, remote: str | None, as_json: bool, prometheus: bool, zero: bool) -> None:
     """Show the cache's size, hits and misses.
 
-    The counts are those of every process that has used the directory and may write there.
+    The counts are those of every process that has used the directory and may write there. A remote
+    keeps no counts, so there it shows the contents.
 
     \b
     Example:
@@ -27,23 +36,36 @@ def stats(directory: str | None, as_json: bool, prometheus: bool, zero: bool) ->
     """
     if as_json and prometheus:
         raise click.UsageError("--json and --prometheus cannot be combined")
-    report = open_cache(directory, must_exist=True).stats(zero=zero)
+    if remote is None:
+        has_layers = bool(Settings(directory, {}).layers)
+        report = open_cache(directory, must_exist=not has_layers).stats(zero=zero)
+        rows, lines = _rows(report), _prometheus_lines("directory", report, _metrics(report))
+    elif zero:
+        raise click.UsageError("a remote has no counters for --zero")
+    else:
+        report = remote_stats(remote_places(open_cache(directory, remote=remote)))
+        rows, lines = _remote_rows(report), _prometheus_lines("remote", report, _remote_metrics(report))
     if as_json:
         print_json(report)
     elif prometheus:
-        for line in _prometheus_lines(report):
+        for line in lines:
             say(line)
     else:
-        print_table(_rows(report))
+        print_table(rows)
+
+
+def _parts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {number:,}" for name, number in counts.items() if number)
+
+
+def _remote_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "remote", report["remote"]
+    yield "entries", f"{report['entries']:,} ({_parts(report['runtimes'])})" if report["entries"] else "0"
+    yield "size", format_size(report["bytes"])
+    yield "jobs", ", ".join(report["jobs"]) or "none"
 
 
 def _rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    from kernel_cache.store.stats import EVENTS
-    from kernel_cache.store.units import format_duration, format_size
-
-    def parts(counts: Mapping[str, int]) -> str:
-        return ", ".join(f"{name.replace('_', ' ')} {number:,}" for name, number in counts.items() if number)
-
     hits, misses = sum(report["hits"].values()), sum(report["misses"].values())
     entries = f"{report['entries']:,}" + (f" of {report['max_entries']:,}" if report["max_entries"] else "")
     foreign = f" ({report['foreign_entries']:,} not written by kcache)" if report["foreign_entries"] else ""
@@ -51,8 +73,10 @@ def _rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "directory", report["directory"]
     yield "entries", entries + foreign
     yield "size", format_size(report["bytes"]) + limit
-    yield "hits", f"{hits:,}, {hits / (hits + misses):.0%} ({parts(report['hits'])})" if hits else "0"
-    yield "misses", f"{misses:,} ({parts(report['misses'])})" if misses else "0"
+    for layer in report["layers"]:
+        yield "layer", f"{layer['path']}: {count(layer['entries'], 'entry', 'entries')}, {format_size(layer['bytes'])}"
+    yield "hits", f"{hits:,}, {hits / (hits + misses):.0%} ({_parts(report['hits'])})" if hits else "0"
+    yield "misses", f"{misses:,} ({_parts(report['misses'])})" if misses else "0"
     for event in EVENTS:
         if report[event] or event in ("builds", "repairs", "evictions"):
             yield event.replace("_", " "), f"{report[event]:,}"
@@ -60,11 +84,15 @@ def _rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "time saved", format_duration(report["saved_seconds"])
 
 
-def _prometheus_lines(report: Mapping[str, Any]) -> Iterator[str]:
-    from kernel_cache.store.stats import EVENTS
+def _remote_metrics(report: Mapping[str, Any]) -> list[_Metric]:
+    return [
+        ("remote_entries", "Entries on the remote.", report["entries"]),
+        ("remote_size_bytes", "Their size.", report["bytes"]),
+    ]
 
-    directory = printable(report["directory"]).replace("\\", "\\\\").replace('"', '\\"')
-    metrics = [
+
+def _metrics(report: Mapping[str, Any]) -> list[_Metric]:
+    return [
         ("entries", "Entries in the directory.", report["entries"]),
         ("size_bytes", "Their size.", report["bytes"]),
         ("max_entries", "The limit on entries.", report["max_entries"]),
@@ -75,9 +103,13 @@ def _prometheus_lines(report: Mapping[str, Any]) -> Iterator[str]:
         ("build_seconds_total", "Time spent building.", report["build_seconds"]),
         ("saved_seconds_total", "Build time that hits saved.", report["saved_seconds"]),
     ]
+
+
+def _prometheus_lines(place: str, report: Mapping[str, Any], metrics: list[_Metric]) -> Iterator[str]:
+    path = printable(report[place]).replace("\\", "\\\\").replace('"', '\\"')
     for name, meaning, value in metrics:
         if value is not None:
             yield f"# HELP kcache_{name} {meaning}"
             yield f"# TYPE kcache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
             for labels, number in value.items() if isinstance(value, dict) else [("", value)]:
-                yield f'kcache_{name}{{directory="{directory}"{labels}}} {number}'
+                yield f'kcache_{name}{{{place}="{path}"{labels}}} {number}'

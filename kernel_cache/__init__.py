@@ -5,126 +5,110 @@ Names are imported on first use, so a program that only reads a cache never load
 
 TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
 if TYPE_CHECKING:
-    from kernel_cache.compiler.manifest import read_manifest
+    from kernel_cache.compiler.manifest import read_manifest as read_manifest
     from kernel_cache.errors import (
-        ArgumentError,
-        CompileError,
-        DamagedError,
-        DeviceError,
-        KernelCacheError,
-        LoadError,
-        MissError,
-        RemoteError,
-        SelectionError,
-        UntrustedError,
+        ArgumentError as ArgumentError,
+        CompileError as CompileError,
+        DamagedError as DamagedError,
+        DeviceError as DeviceError,
+        KernelCacheError as KernelCacheError,
+        LoadError as LoadError,
+        MissError as MissError,
+        RemoteError as RemoteError,
+        SelectionError as SelectionError,
+        UncacheableError as UncacheableError,
+        UntrustedError as UntrustedError,
     )
-    from kernel_cache.graph.graph import KernelGraph
-    from kernel_cache.graph.steps import GraphSteps
-    from kernel_cache.manager import KernelManager
-    from kernel_cache.pack.enums import Dialect, FusionType, KernelType, OpPattern, Processor
-    from kernel_cache.pack.json_info import KernelJsonInfo
-    from kernel_cache.pack.pack import KernelPack
-    from kernel_cache.runtime.context import DeviceContext, DeviceContextKey
-    from kernel_cache.runtime.device_array import DeviceArray
-    from kernel_cache.runtime.devices import get_device
-    from kernel_cache.runtime.kernel_mod import KernelMod
-    from kernel_cache.runtime.launch_kernel import LaunchKernel
-    from kernel_cache.runtime.launch_options import LaunchOptions
-    from kernel_cache.runtime.memory import Address
-    from kernel_cache.runtime.stub import Stub
-    from kernel_cache.source.kernel import Kernel
-    from kernel_cache.source.operands import KernelArgument, ScalarOperand, TensorOperand, TileOperand
-    from kernel_cache.store.cache import KernelCache
-    from kernel_cache.store.key import KernelKey
-    from kernel_cache.store.meta import KernelMeta
+    from kernel_cache.graph.graph import KernelGraph as KernelGraph
+    from kernel_cache.graph.steps import GraphSteps as GraphSteps
+    from kernel_cache.hardware.cpu import describe_cpu as describe_cpu, host_target as host_target
+    from kernel_cache.integrations.hooks.activation import activate as activate
+    from kernel_cache.integrations.hooks.included_files import included_files as included_files
+    from kernel_cache.integrations.hooks.runtime_cache import RuntimeCache as RuntimeCache
+    from kernel_cache.integrations.hooks.runtime_hook import RuntimeHook as RuntimeHook
+    from kernel_cache.manager import KernelManager as KernelManager
+    from kernel_cache.pack.enums import (
+        Dialect as Dialect,
+        FusionType as FusionType,
+        KernelType as KernelType,
+        OpPattern as OpPattern,
+        Processor as Processor,
+    )
+    from kernel_cache.pack.json_info import KernelJsonInfo as KernelJsonInfo
+    from kernel_cache.pack.pack import KernelPack as KernelPack
+    from kernel_cache.runtime.context import DeviceContext as DeviceContext, DeviceContextKey as DeviceContextKey
+    from kernel_cache.runtime.device_array import DeviceArray as DeviceArray
+    from kernel_cache.runtime.devices.registry import get_device as get_device
+    from kernel_cache.runtime.launch.kernel_mod import KernelMod as KernelMod
+    from kernel_cache.runtime.launch.launch_kernel import LaunchKernel as LaunchKernel
+    from kernel_cache.runtime.launch_options import LaunchOptions as LaunchOptions
+    from kernel_cache.runtime.memory import Address as Address
+    from kernel_cache.runtime.stub import Stub as Stub
+    from kernel_cache.source.kernel import Kernel as Kernel
+    from kernel_cache.source.operands import (
+        KernelArgument as KernelArgument,
+        ScalarOperand as ScalarOperand,
+        TensorOperand as TensorOperand,
+        TileOperand as TileOperand,
+    )
+    from kernel_cache.store.cache import KernelCache as KernelCache
+    from kernel_cache.store.key import KernelKey as KernelKey
+    from kernel_cache.store.meta import KernelMeta as KernelMeta
+    from kernel_cache.store.remotes.remote import (
+        DeletingRemote as DeletingRemote,
+        LeasingRemote as LeasingRemote,
+        ListableRemote as ListableRemote,
+        Remote as Remote,
+        StoredObject as StoredObject,
+        WritableRemote as WritableRemote,
+    )
+    from kernel_cache.store.remotes.url import RemoteUrl as RemoteUrl
+    from kernel_cache.store.reservation import Reservation as Reservation
 
-__version__ = "0.1.0"
-
-__all__ = [
-    "Address",
-    "ArgumentError",
-    "CompileError",
-    "DamagedError",
-    "DeviceArray",
-    "DeviceContext",
-    "DeviceContextKey",
-    "DeviceError",
-    "Dialect",
-    "FusionType",
-    "GraphSteps",
-    "Kernel",
-    "KernelArgument",
-    "KernelCache",
-    "KernelCacheError",
-    "KernelGraph",
-    "KernelJsonInfo",
-    "KernelKey",
-    "KernelManager",
-    "KernelMeta",
-    "KernelMod",
-    "KernelPack",
-    "KernelType",
-    "LaunchKernel",
-    "LaunchOptions",
-    "LoadError",
-    "MissError",
-    "OpPattern",
-    "Processor",
-    "RemoteError",
-    "ScalarOperand",
-    "SelectionError",
-    "Stub",
-    "TensorOperand",
-    "TileOperand",
-    "UntrustedError",
-    "get_device",
-    "read_manifest",
-]
+__version__ = "0.2.0"
 
 _EXPORTS = {
-    "compiler.manifest": ("read_manifest",),
-    "errors": (
-        "ArgumentError",
-        "CompileError",
-        "DamagedError",
-        "DeviceError",
-        "KernelCacheError",
-        "LoadError",
-        "MissError",
-        "RemoteError",
-        "SelectionError",
-        "UntrustedError",
-    ),
-    "graph.graph": ("KernelGraph",),
-    "graph.steps": ("GraphSteps",),
-    "manager": ("KernelManager",),
-    "pack.enums": ("Dialect", "FusionType", "KernelType", "OpPattern", "Processor"),
-    "pack.json_info": ("KernelJsonInfo",),
-    "pack.pack": ("KernelPack",),
-    "runtime.context": ("DeviceContext", "DeviceContextKey"),
-    "runtime.device_array": ("DeviceArray",),
-    "runtime.devices": ("get_device",),
-    "runtime.kernel_mod": ("KernelMod",),
-    "runtime.launch_kernel": ("LaunchKernel",),
-    "runtime.launch_options": ("LaunchOptions",),
-    "runtime.memory": ("Address",),
-    "runtime.stub": ("Stub",),
-    "source.kernel": ("Kernel",),
-    "source.operands": ("KernelArgument", "ScalarOperand", "TensorOperand", "TileOperand"),
-    "store.cache": ("KernelCache",),
-    "store.key": ("KernelKey",),
-    "store.meta": ("KernelMeta",),
+    "compiler.manifest": "read_manifest",
+    "errors": "ArgumentError CompileError DamagedError DeviceError KernelCacheError LoadError MissError "
+    "RemoteError SelectionError UncacheableError UntrustedError",
+    "graph.graph": "KernelGraph",
+    "graph.steps": "GraphSteps",
+    "hardware.cpu": "describe_cpu host_target",
+    "integrations.hooks.activation": "activate",
+    "integrations.hooks.runtime_hook": "RuntimeHook",
+    "integrations.hooks.included_files": "included_files",
+    "integrations.hooks.runtime_cache": "RuntimeCache",
+    "manager": "KernelManager",
+    "pack.enums": "Dialect FusionType KernelType OpPattern Processor",
+    "pack.json_info": "KernelJsonInfo",
+    "pack.pack": "KernelPack",
+    "runtime.context": "DeviceContext DeviceContextKey",
+    "runtime.device_array": "DeviceArray",
+    "runtime.devices.registry": "get_device",
+    "runtime.launch.kernel_mod": "KernelMod",
+    "runtime.launch.launch_kernel": "LaunchKernel",
+    "runtime.launch_options": "LaunchOptions",
+    "runtime.memory": "Address",
+    "runtime.stub": "Stub",
+    "source.kernel": "Kernel",
+    "source.operands": "KernelArgument ScalarOperand TensorOperand TileOperand",
+    "store.cache": "KernelCache",
+    "store.key": "KernelKey",
+    "store.meta": "KernelMeta",
+    "store.remotes.remote": "DeletingRemote LeasingRemote ListableRemote Remote StoredObject WritableRemote",
+    "store.remotes.url": "RemoteUrl",
+    "store.reservation": "Reservation",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
+    _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted(_MODULES)
 
     def __getattr__(name: str) -> object:
-        for module, names in _EXPORTS.items():
-            if name in names:
-                value = getattr(__import__(f"{__name__}.{module}", fromlist=[name]), name)
-                globals()[name] = value
-                return value
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(__import__(f"{__name__}.{_MODULES[name]}", fromlist=[name]), name)
+        return value
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -1,14 +1,24 @@
 """What kcache raises, and the helpers that word it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 # Control characters, line separators, text-direction overrides, and the surrogates of undecodable file names.
 _UNSAFE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
+# What stands before the @ of a URL. One that was taken for a path may have lost a slash.
+_CREDENTIALS = r"(://|\b(?:https?|rediss?|s3):/)(?:[^\s/:]{0,256}:\S{0,4096}|[^\s/]{0,4096})@"
+
+
+def without_passwords(text: str) -> str:
+    """A URL can be typed anywhere, as in place of a path, so every message comes through here."""
+    return re.sub(_CREDENTIALS, r"\1", text) if "@" in text else text
+
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape whatever a terminal would obey rather than show, except the characters in `keep`."""
+    """Escape whatever a terminal would obey rather than show, except the characters in `keep`, and hide passwords."""
+    text = without_passwords(text)
     if text.isprintable():
         return text
     return re.sub(_UNSAFE, lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
@@ -16,13 +26,13 @@ def printable(text: str, keep: str = "") -> str:
 
 def brief(value: object) -> str:
     """A value's repr, cut short enough to quote in a message."""
-    text = repr(value)
+    text = without_passwords(repr(value))
     return text if len(text) <= 60 else text[:59] + "…"
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The tail of a message that offers the nearest spelling, or nothing."""
-    from difflib import get_close_matches
+    from difflib import get_close_matches  # noqa: PLC0415 (only an error needs it)
 
     near = get_close_matches(word, list(choices), n=1)
     return f"; did you mean {near[0]!r}?" if near else ""
@@ -81,6 +91,14 @@ class MissError(KernelCacheError):
     """A kernel is not in the cache, and compiling is turned off."""
 
 
+class UncacheableError(KernelCacheError):
+    """A build reads something that no key can hold. The message says what."""
+
+
+class WatchRefusedError(KernelCacheError):
+    """No program can be watched here, so the command has not run. The message says why."""
+
+
 class CompileError(KernelCacheError):
     """A compiler failed or is missing. The message ends with the compiler's own words."""
 
@@ -101,3 +119,14 @@ class DeviceError(KernelCacheError):
 
 class ArgumentError(KernelCacheError, TypeError, ValueError):
     """The caller passed something wrong: a name, a setting, a manifest, or an argument of a kernel."""
+
+
+@contextmanager
+def blaming(subject: object, *others: type[KernelCacheError]) -> Iterator[None]:
+    """Put `subject` before the message of an ArgumentError, or of an error of the other kinds."""
+    try:
+        yield
+    except KernelCacheError as error:
+        if not isinstance(error, (ArgumentError, *others)):
+            raise
+        raise type(error)(f"{subject}: {error}") from error.__cause__

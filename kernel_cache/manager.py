@@ -6,19 +6,20 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, printable
+from kernel_cache.closing import Closing
+from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, blaming, printable
+from kernel_cache.log import logger
 from kernel_cache.pack.json_info import EntryPoint
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.runtime.context import DeviceContext, DeviceContextKey
-from kernel_cache.runtime.devices import get_device
-from kernel_cache.runtime.kernel_mod import KernelMod
+from kernel_cache.runtime.devices.registry import get_device
+from kernel_cache.runtime.launch.kernel_mod import KernelMod
 from kernel_cache.runtime.stub import Module, Stub
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
-from kernel_cache.store.report import logger
 
 if TYPE_CHECKING:
     from kernel_cache.compiler.build import Build
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _StubKey = tuple[str, str, Hashable, Hashable, str]
 
 
-class KernelManager:
+class KernelManager(Closing):
     """The stub table of one device. Any number of threads may share it."""
 
     def __init__(
@@ -71,14 +72,15 @@ class KernelManager:
 
     def load(self, kernel: KernelPack | Kernel, entry: str | int | None = None) -> KernelMod:
         """A callable kernel. A Kernel is compiled if it is not in the cache."""
-        return KernelMod(self.context, self.register(kernel, entry))
+        return self._mod(self.register(kernel, entry), kernel)
 
     def load_all(self, pack: KernelPack | Kernel) -> dict[str, KernelMod]:
         """Every function that the pack lists, by name."""
-        pack, module = self._prepare(pack, False)
-        return {
-            stub.name: KernelMod(self.context, stub) for stub in self._register(pack, module, pack.json_info.entries)
-        }
+        built, module = self._prepare(pack, False)
+        stubs = self._register(built, module, built.json_info.entries)
+        if self.context.shares_host_memory:  # `_mod` would add nothing, and a library may have thousands
+            return {stub.name: KernelMod(self.context, stub) for stub in stubs}
+        return {stub.name: self._mod(stub, pack) for stub in stubs}
 
     def unload(self, target: KernelPack | KernelMod | Stub) -> int:
         """Drop a stub, or all of a pack's, and return how many. A KernelMod or Stub that is still held
@@ -102,15 +104,15 @@ class KernelManager:
     def close(self) -> None:
         self._drop(lambda _key, _stub: True)
 
-    def __enter__(self) -> "KernelManager":
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
+    def _mod(self, stub: Stub, source: KernelPack | Kernel) -> KernelMod:
+        mod, context = KernelMod(self.context, stub), self.context
+        if not context.shares_host_memory and context.given_context is None:
+            mod.load_elsewhere = partial(_load_on, context.key.device_name, vars(self).get("cache"), source, stub.name)
+        return mod
 
     def _prepare(self, source: KernelPack | Kernel, reload: bool) -> tuple[KernelPack, Module]:
         if isinstance(source, Kernel):
-            from kernel_cache.compiler.build import build_kernel
+            from kernel_cache.compiler.build import build_kernel  # noqa: PLC0415 (a loader of packs needs no compiler)
 
             kernel = source.for_device(self.context.processor)
             if not self.context.processor.admits(kernel.processor):
@@ -132,7 +134,7 @@ class KernelManager:
             return self.context.module(pack, reload=reload)
 
     def _link(self, pack: KernelPack, reload: bool) -> Module:
-        from kernel_cache.compiler.build import link_object
+        from kernel_cache.compiler.build import link_object  # noqa: PLC0415
 
         with _naming(pack):
             self.context.check(pack)
@@ -180,19 +182,21 @@ class KernelManager:
         return len(dropped)
 
 
+def _load_on(kind: str, cache: KernelCache | None, source: KernelPack | Kernel, entry: str, number: int) -> KernelMod:
+    return KernelManager(DeviceContextKey(kind, number), cache).load(source, entry)
+
+
 def _pick_entry(pack: KernelPack, entry: str | int | None) -> EntryPoint:
-    try:
+    with blaming(pack.name):
         return pack.json_info.entry(entry)
-    except ArgumentError as error:
-        raise ArgumentError(f"{pack.name}: {error}") from None
 
 
 def _launch_metadata(pack: KernelPack) -> str:
-    """As text, which Python hashes once for all the entries of a pack."""
+    """Return all that shapes a launch as one text, which Python hashes once for all the entries of a pack."""
     info = pack.json_info
     sizes = (info.block_dim, info.grid, info.block, info.global_size, info.local_size, info.shared_memory)
     buffers = (info.args, info.parameters, info.workspaces, info.op_para_size, info.overflow_size, info.intercore_sync)
-    return repr((info.dialect, info.magic, sizes, buffers))
+    return repr((info.dialect, info.magic, sizes, buffers, info.ascend))
 
 
 @contextmanager

@@ -8,10 +8,12 @@ from importlib.metadata import entry_points
 import filelock
 import pytest
 from click.testing import CliRunner
-from drivers import Double, cuda_include_folder
 from hypothesis import HealthCheck, settings
 
 from kernel_cache import DeviceError, KernelCache, KernelManager, get_device
+from kernel_cache.compiler.build import build_kernel
+
+from support.drivers import Double, cuda_include_folder
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -44,6 +46,40 @@ def cache(root):
 def manager(cache):
     with KernelManager("cpu", cache=cache) as opened:
         yield opened
+
+
+@pytest.fixture
+def outcome(cache):
+    """A function that builds and runs a kernel, and gives its answer and whether it was compiled."""
+
+    def run(kernel):
+        build = build_kernel(kernel, cache)
+        return KernelManager("cpu", cache).load(build.pack)()[0], build.compiled
+
+    return run
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    monkeypatch.setenv("KCACHE_WATCH", "0")
+
+
+@pytest.fixture(params=["watched", "unwatched"])
+def either_way(request):
+    if request.param == "unwatched":
+        request.getfixturevalue("unwatched")
+    return request.param
+
+
+@pytest.fixture(params=["native", "python"])
+def with_and_without_c(request, monkeypatch, unavailable):
+    from kernel_cache.runtime.launch import repeats
+
+    if request.param == "python":
+        monkeypatch.setattr(repeats, "native", None)
+    elif repeats.native is None:
+        unavailable("repeat_call.c was not compiled")
+    return request.param
 
 
 @pytest.fixture

@@ -1,15 +1,19 @@
 """Building a manifest's kernels in one process: hits one after another, then the misses in parallel."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from kernel_cache.compiler.build import Build, Builder
+from kernel_cache.compiler.build import Build, Builder, base_key
+from kernel_cache.compiler.job import Job
 from kernel_cache.compiler.toolchains import toolchain_for
-from kernel_cache.compiler.toolchains.base import Job
-from kernel_cache.errors import ArgumentError, KernelCacheError
+from kernel_cache.errors import ArgumentError, CompileError, KernelCacheError
+from kernel_cache.interrupts import cancel_with
+from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.names import check_stem
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.options import IDENTIFIER
@@ -40,6 +44,8 @@ class Outcome:
 
 
 class Options(NamedTuple):
+    """How a batch is built, as the flags of `kcache build` say."""
+
     link: str | None = None
     force: bool = False
     check: bool = False  # only look: compile nothing, and count nothing
@@ -49,7 +55,7 @@ class Options(NamedTuple):
     def builder(self, cache: KernelCache) -> Builder:
         if self.device is None:
             return Builder(cache)
-        from kernel_cache.runtime.devices import get_device
+        from kernel_cache.runtime.devices.registry import get_device  # noqa: PLC0415 (most builds need no device)
 
         return Builder(cache, get_device(self.device))
 
@@ -64,9 +70,9 @@ def build_batch(
         outcomes = look_up(builder, kernels, options, options.link is not None)
         if not options.check:
             missing = [outcome for outcome in outcomes if outcome.status == "missing"]
-            compiled = _compile_all(builder, missing, options)
-            for _ in progress(compiled, len(missing)) if progress else compiled:
-                pass
+            with closing(_compile_all(builder, missing, options)) as compiled:
+                for _ in progress(compiled, len(missing)) if progress else compiled:
+                    pass
         if options.link is not None:
             outcomes.append(_link(builder, options.link, outcomes, options))
     return outcomes
@@ -75,7 +81,7 @@ def build_batch(
 def look_up(builder: Builder, kernels: Sequence[Kernel], options: Options, as_objects: bool) -> list[Outcome]:
     outcomes = []
     for kernel in map(builder.host.prepared, kernels):
-        outcomes.append(outcome := Outcome(kernel.name, kernel, as_objects and kernel._is_for_cpu))
+        outcomes.append(outcome := Outcome(kernel.name, kernel, as_objects and kernel.processor is Processor.CPU))
         _plan(builder, outcome, partial(_job, builder, kernel, outcome.is_linked), options)
     return outcomes
 
@@ -83,7 +89,7 @@ def look_up(builder: Builder, kernels: Sequence[Kernel], options: Options, as_ob
 def _job(builder: Builder, kernel: Kernel, as_object: bool) -> Job:
     if not as_object:
         return toolchain_for(kernel, builder.host)
-    from kernel_cache.compiler.toolchains.cc import CcToolchain
+    from kernel_cache.compiler.toolchains.cc import CcToolchain  # noqa: PLC0415 (a build imports only its toolchains)
 
     return CcToolchain(kernel, builder.host, as_object=True)
 
@@ -91,39 +97,48 @@ def _job(builder: Builder, kernel: Kernel, as_object: bool) -> Job:
 def _plan(builder: Builder, outcome: Outcome, make_job: Callable[[], Job], options: Options) -> None:
     try:
         outcome.job = job = make_job()
-        outcome.base = KernelKey(job.name, job.fields())
-        if not options.force:
-            outcome.build = builder.find(job, outcome.base, counted=not options.check)
-        if outcome.build is None and options.check:  # a build asks the remote later, and in parallel
-            outcome.build = builder.find(job, outcome.base, counted=False, is_remote=True)
+        outcome.base = base_key(job)
+        if not options.force:  # a build asks the remote later, and in parallel
+            outcome.build = builder.find(job, outcome.base, only_look=options.check)
     except KernelCacheError as error:
         outcome.error = str(error)
 
 
-def _compile(builder: Builder, outcome: Outcome, options: Options) -> Outcome:
-    assert outcome.job is not None and outcome.base is not None
-    try:
-        outcome.build = builder.compile_once(outcome.job, outcome.base, force=options.force)
-    except KernelCacheError as error:
-        outcome.error = str(error)
-    return outcome
+def _compile(builder: Builder, companions: list[Outcome], options: Options) -> list[Outcome]:
+    """Build kernels that share a source and options, one after another, so that the first compiles for them all."""
+    error_in_source = None
+    for outcome in companions:
+        assert outcome.job is not None and outcome.base is not None
+        try:
+            if error_in_source is not None:
+                raise error_in_source
+            outcome.build = builder.get_or_compile(outcome.job, outcome.base, force=options.force)
+        except KernelCacheError as error:
+            outcome.error = str(error)
+            error_in_source = error if type(error) is CompileError else None
+    return companions
 
 
-def _compile_all(builder: Builder, missing: list[Outcome], options: Options) -> Iterator[Outcome]:
+def _compile_all(builder: Builder, missing: list[Outcome], options: Options) -> Generator[Outcome, None, None]:
     if not missing:
         return
-    from concurrent.futures import ThreadPoolExecutor, as_completed
+    from concurrent.futures import ThreadPoolExecutor, as_completed  # noqa: PLC0415 (a warm build needs none)
 
-    workers = ThreadPoolExecutor(options.jobs or len(os.sched_getaffinity(0)))
+    groups: dict[Hashable, list[Outcome]] = {}
+    for outcome in missing:
+        groups.setdefault(outcome.kernel and outcome.kernel.compile_settings(), []).append(outcome)
+    cancelled, jobs = threading.Event(), options.jobs or len(os.sched_getaffinity(0))
+    workers = ThreadPoolExecutor(jobs, initializer=cancel_with, initargs=(cancelled,))
     try:
-        for future in as_completed([workers.submit(_compile, builder, outcome, options) for outcome in missing]):
-            yield future.result()
+        for future in as_completed([workers.submit(_compile, builder, group, options) for group in groups.values()]):
+            yield from future.result()
     finally:
+        cancelled.set()
         workers.shutdown(cancel_futures=True)
 
 
 def _link(builder: Builder, name: str, outcomes: list[Outcome], options: Options) -> Outcome:
-    from kernel_cache.compiler.toolchains.linker import LinkJob
+    from kernel_cache.compiler.toolchains.linker import LinkJob  # noqa: PLC0415 (most builds link nothing)
 
     outcome = Outcome(name, None)
     linked = [each for each in outcomes if each.is_linked]
@@ -131,7 +146,7 @@ def _link(builder: Builder, name: str, outcomes: list[Outcome], options: Options
     if len(parts) == len(linked):
         _plan(builder, outcome, lambda: LinkJob(name, parts, builder.host), options)
         if outcome.status == "missing" and not options.check:
-            _compile(builder, outcome, options)
+            _compile(builder, [outcome], options)
     elif any(each.error for each in linked):
         outcome.error = f"{name}: is not linked, because a kernel of it failed"
     return outcome
@@ -139,10 +154,10 @@ def _link(builder: Builder, name: str, outcomes: list[Outcome], options: Options
 
 def _check_linkable(name: str, kernels: Sequence[Kernel]) -> None:
     check_stem(name)
-    if not any(kernel._is_for_cpu for kernel in kernels):
+    if not any(kernel.processor is Processor.CPU for kernel in kernels):
         raise ArgumentError(f"there is no C or C++ kernel to link into {name}")
     for kernel in kernels:
-        if kernel._is_for_cpu and not IDENTIFIER.fullmatch(kernel.name):
+        if kernel.processor is Processor.CPU and not IDENTIFIER.fullmatch(kernel.name):
             raise ArgumentError(f"{kernel.name}: a linked kernel is exported under its name, so that must be a C name")
-        if not kernel._is_for_cpu and kernel.name == name:
+        if kernel.processor is not Processor.CPU and kernel.name == name:
             raise ArgumentError(f"{name}: is already the name of a kernel that is not linked")

@@ -2,29 +2,40 @@
 
 What a compiler reads is known only afterwards, so there are two keys:
   1. the base key, of the source, flags, compiler and target, names a dependency record;
-  2. each result in the record lists files; one whose files are unchanged gives the entry's key.
+  2. each result in the record says what one build depended on; one that still holds gives the entry's key.
 """
 
-import time
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from kernel_cache.compiler.dependencies import InputChangedError, UnkeyableError, key_fields
+from kernel_cache.closing import Closing
+from kernel_cache.compiler import sharing
+from kernel_cache.compiler.changes import change_of_job, changes_since
+from kernel_cache.compiler.dependencies import check
+from kernel_cache.compiler.dependencies.places import Given
+from kernel_cache.compiler.dependencies.reads import InputChangedError
 from kernel_cache.compiler.hashes import FileHashes
-from kernel_cache.compiler.host import Host, host_target
+from kernel_cache.compiler.host import Host
+from kernel_cache.compiler.job import RECIPE, Job
+from kernel_cache.compiler.recording import plan
 from kernel_cache.compiler.scratch import open_scratch
 from kernel_cache.compiler.toolchains import toolchain_for
-from kernel_cache.compiler.toolchains.base import RECIPE, Job
+from kernel_cache.errors import UncacheableError
+from kernel_cache.hardware.cpu import host_target
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
+from kernel_cache.store.formats.deps import Groups
 from kernel_cache.store.key import KernelKey
-from kernel_cache.store.recorded_builds import RecordedBuilds
-from kernel_cache.store.records import Group
+from kernel_cache.store.local.directory import Directory
+from kernel_cache.store.outcomes import Hit
+from kernel_cache.store.source_builds import SourceQuery
 
 if TYPE_CHECKING:
     from kernel_cache.runtime.context import DeviceContext
+    from kernel_cache.store.explain import Explainer, Explanation
 
 WARNINGS_LABEL = "warnings.txt"
 _MAX_WARNING_BYTES = 1 << 16
@@ -36,117 +47,165 @@ class Build:
 
     pack: KernelPack
     compiled: bool
-    groups: dict[str, Group] = field(default_factory=dict)
+    groups: Groups = field(default_factory=dict)
     uncached: str | None = None
+    donor: KernelPack | None = None  # the kernel whose binary it took
 
     @property
     def warnings(self) -> str:
         return self.pack.files.get(WARNINGS_LABEL, b"").decode(errors="replace")
 
 
-class Builder:
+class Builder(Closing):
     """One batch of builds. It looks at each file once, so a later batch needs a new Builder."""
 
     def __init__(self, cache: KernelCache, device: "DeviceContext | None" = None) -> None:
-        self.cache = cache
-        self.recorded = RecordedBuilds(cache)
-        self.host = Host(FileHashes(cache._directory if cache._writable else None), device)
+        self.tiers = tiers = cache.tiers
+        directory = Directory.of(tiers.settings, tiers.clock) if tiers.is_writable else None
+        self.host = Host(FileHashes(directory, tiers.clock), device)
+        self._donors: dict[str, Build] = {}  # by their settings
 
-    def __enter__(self) -> "Builder":
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
+    def close(self) -> None:
         self.host.hashes.save()
 
-    def find(self, job: Job, base: KernelKey, *, counted: bool = True, is_remote: bool = False) -> Build | None:
-        """Through the local records, or the remote's. Unless it is `counted`, a hit leaves no trace."""
-        recorded = self.recorded
-        for result in recorded.remote_results(base) if is_remote else recorded.results(base):
-            digest, groups = result
-            if not all(job.dependencies.holds(*item, afresh=recorded.is_wary) for item in groups.items()):
-                continue
-            tier, pack, miss = recorded.entry(base, digest, is_remote=is_remote)
-            if pack is None:
-                recorded.note_miss(base, miss if counted else None)
-            elif not recorded.is_wary or _entry_key(base, pack._member().get("compiler"), groups).digest == digest:
-                pack = recorded.take(base, result, (tier, pack, miss), is_remote=is_remote) if counted else pack
-                return Build(pack, False, groups)
+    def find(self, job: Job, base: KernelKey, *, only_look: bool = False) -> Build | None:
+        """Return this host's build. With `only_look`, the remote's will do too, and a hit leaves no trace."""
+        for key in (base, *_keys_of_release_1(job)):
+            query = self._query(job, key)
+            if pack := self.tiers.peek(query) if only_look else self.tiers.find(query):
+                return Build(pack, False, query.groups)
         return None
 
-    def compile_once(self, job: Job, base: KernelKey, *, force: bool = False) -> Build:
+    def get_or_compile(self, job: Job, base: KernelKey, *, force: bool = False) -> Build:
         """Compile, unless another process or host has done so. With `force`, replace what is cached."""
-        fetched: list[Build] = []
-
-        def is_here() -> bool:
-            return not force and self.find(job, base, counted=False) is not None
-
-        def is_shared() -> bool:
-            if not force and not fetched and (found := self.find(job, base, is_remote=True)):
-                fetched.append(found)
-            return bool(fetched)
-
-        with self.recorded.turn(base, is_here):
-            if not force and (build := self.find(job, base)):
-                return build
-            with nullcontext() if is_shared() else self.recorded.fleet_turn(base, is_shared):
-                build = fetched[0] if fetched else self._compile(job, base, force, may_retry=True)
-        self.recorded.settle(build.pack)
+        for key in () if force else _keys_of_release_1(job):
+            query = self._query(job, key)
+            if self.tiers.peek(query) and (pack := self.tiers.search(query)):
+                return Build(pack, False, query.groups)
+        query = self._query(job, base)
+        with self.tiers.reserve(query, replace=force) as reservation:
+            if reservation.pack:
+                return Build(reservation.pack, False, query.groups)
+            if shared := self._share(job, base, query, force):
+                if shared.uncached or shared.donor is None:
+                    return shared
+                return replace(shared, pack=reservation.store_shared(shared.pack, shared.donor))
+            try:
+                build = self._compile(job, base, query, job.may_run_again)
+            except UncacheableError:  # from a job whose compiler has written its outputs where they belong
+                reservation.skip()
+                raise
+            if build.uncached:
+                reservation.skip()
+            else:
+                build = Build(reservation.store(build.pack), True, build.groups)
+                sharing.remember_donor(job, base)
+        if settings := sharing.settings_of(job, base):
+            self._donors[settings] = build
         return build
 
-    def _compile(self, job: Job, base: KernelKey, force: bool, may_retry: bool) -> Build:
-        with open_scratch(job.name, job.root) as scratch:
+    def _share(self, job: Job, base: KernelKey, query: SourceQuery, force: bool) -> Build | None:
+        """Return the job's pack, made of a donor's binary. With `force`, only one that was just compiled will do."""
+        if (settings := sharing.settings_of(job, base)) is None:
+            return None
+        recent = [self._donors[settings]] if settings in self._donors else []
+        cached = () if force else (self._find_donor(job, key) for key in sharing.donor_keys(job, base))
+        tried = set()
+        for donor in filter(None, chain(recent, cached)):
+            if donor.pack.sha256 in tried or self.tiers.lookup.is_binary_refused(donor.pack.sha256):
+                continue
+            tried.add(donor.pack.sha256)
+            with open_scratch(job.name, job.root) as scratch:
+                pack = job.adopt(scratch, donor.pack)
+            if pack is not None:
+                pack = _with_warnings(pack, donor.warnings).sealed(compiler=donor.pack.member.get("compiler"))
+                query.set_built(base, _entry_key(base, pack, donor.groups), donor.groups)
+                self._donors[settings] = donor
+                return replace(donor, pack=pack, compiled=True, donor=donor.pack)
+        return None
+
+    def _find_donor(self, job: Job, key: KernelKey) -> Build | None:
+        query = self._query(job, key)
+        found = query.find_local(self.tiers.lookup)
+        return Build(found.pack, False, query.groups) if isinstance(found, Hit) else None
+
+    def _query(self, job: Job, base: KernelKey) -> SourceQuery:
+        def holds(groups: Groups) -> bool:
+            if self.tiers.lookup.trust:  # then a group's id is not believed, since a forger could give two groups one
+                return next(changes_since(job, groups), None) is None
+            has_same_files = all(check.holds(job.host, job.places, *each) for each in groups.items())
+            return has_same_files and change_of_job(job, groups) is None
+
+        def explain(explainer: "Explainer") -> "Explanation":
+            from kernel_cache.compiler.miss_reasons import explain_miss  # noqa: PLC0415 (only a refusal is explained)
+
+            return explain_miss(explainer, job, base, base.label)
+
+        return SourceQuery(base, holds, partial(_entry_key, base), explain)
+
+    def _compile(self, job: Job, base: KernelKey, query: SourceQuery, may_retry: bool) -> Build:
+        from kernel_cache.compiler.recording.collect import record_of  # noqa: PLC0415 (a warm build needs none of it)
+
+        with open_scratch(job.name, job.root, runs_in_root=job.runs_in_root) as scratch:
             job.prepare(scratch)
             version = job.version(scratch)
-            started_ns, started = self.host.hashes.start_of_compile(), time.monotonic()
+            started_ns = self.host.hashes.start_of_compile()
             output = job.compile(scratch)
-            seconds = time.monotonic() - started
             pack = _with_warnings(output.pack, scratch.tidy(output.warnings))
-        try:
-            groups = job.dependencies.collect(output.reads, started_ns)
-            if KernelKey(job.name, job.fields()) != base:
-                raise InputChangedError("its source changed while it was compiled")
-        except UnkeyableError as reason:
-            if isinstance(reason, InputChangedError) and may_retry:
+            try:
+                groups = record_of(job, scratch, output, started_ns)
+                if base_key(job) != base:
+                    raise InputChangedError("its source changed while it was compiled")
+            except UncacheableError as reason:
+                if not (isinstance(reason, InputChangedError) and may_retry):
+                    return Build(pack, True, uncached=str(reason))
                 # Everything is hashed beforehand now, so only a file that keeps changing fails again.
                 self.host.hashes.begin_again()
-                return self._compile(job, KernelKey(job.name, job.fields()), force, may_retry=False)
-            self.recorded.count_uncacheable(seconds)
-            return Build(pack, True, uncached=str(reason))
-        key, pack = _entry_key(base, version, groups), pack._sealed(pack.name, None, compiler=version)
-        return Build(self.recorded.store(base, groups, key, pack, seconds, force), True, groups)
+                return self._compile(job, base_key(job), query, may_retry=False)
+        plan.remember_plan(job, groups)
+        pack = pack.sealed(compiler=version)
+        query.set_built(base, _entry_key(base, pack, groups), groups)
+        return Build(pack, True, groups)
+
+
+def base_key(job: Job) -> KernelKey:
+    return KernelKey(job.name, job.fields(job.places), runtime=job.runtime)
 
 
 def build_kernel(kernel: Kernel, cache: KernelCache, device: "DeviceContext | None" = None) -> Build:
     with Builder(cache, device) as builder:
         job = toolchain_for(kernel, builder.host)
-        base = KernelKey(job.name, job.fields())
-        return builder.find(job, base) or builder.compile_once(job, base)
+        return builder.get_or_compile(job, base_key(job))
 
 
 def link_object(pack: KernelPack, cache: KernelCache) -> Build:
-    """The library made of an object file. The linker is not in the key: any gives the object's own code."""
-    compiled = False
+    """Return the library made of an object file. The linker is not in the key: any gives the object's own code."""
+    from kernel_cache.compiler.toolchains.cc import LIBRARY_FLAGS, find_compiler  # noqa: PLC0415 (as for a toolchain)
 
-    def link() -> KernelPack:
-        from kernel_cache.compiler.toolchains.cc import LIBRARY_FLAGS, find_compiler
-
-        nonlocal compiled
-        compiled = True
+    key = KernelKey("linked", {"recipe": RECIPE, "object": pack.sha256, "target": host_target()})
+    with cache.reserve(key) as reservation:
+        if reservation.pack:
+            return Build(reservation.pack, False)
         command = find_compiler(Host(FileHashes(None)), "c", None).command
         with open_scratch(pack.name, None) as scratch:
             scratch.write("kernel.o", pack.binary)
             # An object with no note about its stack would make it executable, which newer loaders refuse.
             scratch.run([*command, *LIBRARY_FLAGS, "-Wl,-z,noexecstack", "kernel.o", "-lm", "-o", "out"])
-            return KernelPack.create("linked", scratch.read("out"), ".so", {"kernelName": pack.json_info.kernel_name})
-
-    key = KernelKey("linked", {"recipe": RECIPE, "object": pack.sha256, "target": host_target()})
-    return Build(cache.get_or_build(key, link), compiled)
+            linked = KernelPack.create("linked", scratch.read("out"), ".so", {"kernelName": pack.json_info.kernel_name})
+        return Build(reservation.store(linked), True)
 
 
-def _entry_key(base: KernelKey, version: object, groups: dict[str, Group]) -> KernelKey:
-    return KernelKey(base.label, {**base.fields, "version": version, **key_fields(groups.values())})
+def _keys_of_release_1(job: Job) -> list[KernelKey]:
+    """Release 1 put absolute paths in its keys as they were given."""
+    has_other_key = job.places.has_numbered and job.was_in_release_1
+    return [KernelKey(job.name, job.fields(job.places_with(Given())))] if has_other_key else []
+
+
+def _entry_key(base: KernelKey, pack: KernelPack, groups: Groups) -> KernelKey:
+    fields = {**base.fields, "version": pack.member.get("compiler"), **check.key_fields(groups.values())}
+    return KernelKey(base.label, fields, runtime=base.runtime)
 
 
 def _with_warnings(pack: KernelPack, warnings: str) -> KernelPack:
     text = warnings.encode(errors="replace")[:_MAX_WARNING_BYTES]
-    return pack._with_files({**pack.files, WARNINGS_LABEL: text}) if text else pack
+    return pack.with_files({**pack.files, WARNINGS_LABEL: text}) if text else pack

@@ -18,12 +18,12 @@ def parse_depfile(text: str) -> list[str]:
 
 def format_depfile(targets: Iterable[str], prerequisites: Iterable[str]) -> str:
     """Each prerequisite also gets an empty rule, so that deleting one reruns Make instead of stopping it."""
-    words = [_escape(path) for path in prerequisites]
-    rule = " \\\n  ".join([" ".join(map(_escape, targets)) + ":", *words])
+    words = [escape_path(path) for path in prerequisites]
+    rule = " \\\n  ".join([" ".join(map(escape_path, targets)) + ":", *words])
     return "\n".join([rule, *(f"{word}:" for word in words), ""])
 
 
-def _escape(path: str) -> str:
+def escape_path(path: str) -> str:
     if re.search(r"[\r\n]", path):
         raise KernelCacheError(f"{path}: a depfile cannot hold a path with a line break")
     return re.sub(r"([ \t#])", r"\\\1", path).replace("$", "$$")

@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from kernel_cache.compiler.scratch import in_project
+from kernel_cache.compiler.scratch import in_project, search_paths
 
+SOURCE_SUFFIXES = (".c", ".C", ".cc", ".cpp", ".cxx", ".c++", ".cu", ".hip", ".s", ".S", ".sx", ".i", ".ii", ".ptx")
 _FOLDER_OPTIONS = ("-I", "-L", "-B", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot", "--include-path")
 _FORCED_HEADER_OPTIONS = ("-include", "-imacros", "--pre-include")
 _TEXT_OPTIONS = ("-D", "-U", "-x", "-l", "-z")
@@ -58,3 +59,29 @@ def include_folders(flags: Sequence[str]) -> list[str]:
         joined = next((flag[len(option) :] for option in options if flag.startswith(option)), "")
         folders.append(flag if previous in options else joined)
     return [folder for folder in folders if folder]
+
+
+def is_link_input(word: str) -> bool:
+    return not word.startswith("-") and re.search(r"\.(o|obj|lo|a|so(\.\d+)*|cubin|fatbin)$", word) is not None
+
+
+def without_depfile_flags(flags: Sequence[str]) -> list[str]:
+    """Return the flags less those that ask for a depfile, in the spellings of gcc, clang and nvcc."""
+    switches = r"-MM?D|-MP|--generate-(nonsystem-)?dependencies-with-compile|--generate-dependency-targets"
+    options = r"-M[FTQ]|--dependency-(output|target-name)"
+    return [
+        flag
+        for flag, previous in with_previous(flags)
+        if not (re.fullmatch(switches, flag) or re.match(options, flag) or re.fullmatch(options, previous))
+    ]
+
+
+def library_places(flags: Sequence[str]) -> dict[str, list[str]]:
+    """For each `-l`, the files that the linker tries before the system's folders, in order."""
+    joined = "\0".join(word for flag in flags for word in flag.split(","))
+    folders = re.findall(r"(?:^|\0)-L\0?([^\0]+)", joined) + search_paths().get("LIBRARY_PATH", "").split(os.pathsep)
+    places = {}
+    for library in re.findall(r"(?:^|\0)-l\0?([^\0]+)", joined):
+        names = [library[1:]] if library.startswith(":") else [f"lib{library}.so", f"lib{library}.a"]
+        places[library] = [os.path.join(folder, name) for folder in folders if folder for name in names]
+    return places

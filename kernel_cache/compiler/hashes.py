@@ -12,8 +12,9 @@ from xxhash import xxh3_64_hexdigest
 
 from kernel_cache.errors import KernelCacheError
 from kernel_cache.pack.files import MAX_JSON_BYTES, READ_FLAGS, read_file
-from kernel_cache.store.directory import Directory
-from kernel_cache.store.tally import STATE_FOLDER
+from kernel_cache.store.clock import Clock
+from kernel_cache.store.local.directory import Directory
+from kernel_cache.store.state_folder import STATE_FOLDER
 
 # A file can change again within one tick of its file system's clock and keep its times.
 _COARSEST_TICK_NS = 2_000_000_000
@@ -24,15 +25,18 @@ _SMALL_BYTES = 1 << 16
 
 
 class _Known(NamedTuple):
+    """A file's sha256, with its identity then, and the time since which both have held."""
+
     digest: str
     stamp: list[int]  # device, inode, size, mtime, ctime
     since_ns: int
 
 
 class FileHashes:
-    """The first answer for a path stands for the whole batch, unless `unchanged_since` looks again."""
+    """Hashes files. The first answer for a path stands for the batch, unless `unchanged_since` looks again."""
 
-    def __init__(self, directory: Directory | None) -> None:
+    def __init__(self, directory: Directory | None, clock: Clock = time) -> None:
+        self._clock = clock
         self._directory = directory
         self._created_ns = time.time_ns()
         self._known: dict[str, _Known | None] = {}
@@ -48,7 +52,7 @@ class FileHashes:
         return known and known.digest
 
     def start_of_compile(self) -> int:
-        """A time that any later edit will bear, and that no file written before this batch does."""
+        """Return a time that no later edit is dated before, and that all written before this batch is."""
         while (now := time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)) <= self._created_ns < now + 20_000_000:
             time.sleep(0.001)
         return now
@@ -67,12 +71,22 @@ class FileHashes:
         return now.digest if now.since_ns < started_ns or changed_ns + slack < started_ns else None
 
     def begin_again(self) -> None:
-        """Let the next compile vouch for what has been hashed so far."""
+        """Look at every file again, and let the next compile vouch for what is there now."""
+        for path in list(self._known):
+            self._known[path] = self._look(path, remember=False)
         self._created_ns = time.time_ns()
 
-    def save(self) -> None:
-        """Keep the hashes for this host's next run, if the cache is there and takes writes."""
-        if self._directory is None or not self._memo_changed or not os.path.isdir(self._directory.root):
+    def note(self, token: str, answer: str = "") -> None:
+        """Remember an answer for this host's later runs. The token must stand for all that it depends on."""
+        self._memo[token] = [answer]
+        self._memo_changed = True
+
+    def noted(self, token: str) -> str | None:
+        return str(self._memo[token][0]) if self._memo.get(token) else None
+
+    def save(self, *, create: bool = False) -> None:
+        """Keep the hashes for this host's next run, if the cache takes writes and is there or may be created."""
+        if self._directory is None or not self._memo_changed or not (create or os.path.isdir(self._directory.root)):
             return
         self._memo_changed = False
         with suppress(OSError, TypeError):
@@ -92,7 +106,7 @@ class FileHashes:
         return {}
 
     def _look(self, path: str, remember: bool) -> _Known | None:
-        now = time.time_ns()
+        now, wall_ns = time.time_ns(), self._clock.time() * 1e9
         try:
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):
@@ -104,7 +118,7 @@ class FileHashes:
             digest, after = _hash(path)
         except (OSError, ValueError):
             return None
-        is_settled = after == stamp and now - status.st_ctime_ns > _COARSEST_TICK_NS
+        is_settled = after == stamp and wall_ns - status.st_ctime_ns > _COARSEST_TICK_NS
         if is_settled and (remember or status.st_size > _SMALL_BYTES) and path.isprintable():
             self._memo.pop(path, None)
             self._memo[path] = [digest, *stamp]
@@ -117,11 +131,8 @@ def _stamp(status: os.stat_result) -> list[int]:
 
 
 def _hash(path: str) -> tuple[str, list[int]]:
-    descriptor = os.open(path, READ_FLAGS)
-    try:
-        digest = hashlib.sha256()
-        while chunk := os.read(descriptor, _SMALL_BYTES):
+    digest = hashlib.sha256()
+    with open(os.open(path, READ_FLAGS), "rb", buffering=0) as file:
+        while chunk := file.read(_SMALL_BYTES):  # `file_digest` would clear a large buffer for each small header
             digest.update(chunk)
-        return digest.hexdigest(), _stamp(os.fstat(descriptor))
-    finally:
-        os.close(descriptor)
+        return digest.hexdigest(), _stamp(os.fstat(file.fileno()))

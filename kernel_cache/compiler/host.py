@@ -11,10 +11,14 @@ from kernel_cache.source.kernel import Kernel
 if TYPE_CHECKING:
     from kernel_cache.runtime.context import DeviceContext
 
+LAUNCHER = "kcache-cc"
+
 _Value = TypeVar("_Value")
 
 
 class Host:
+    """Answers questions about this machine, each at most once for all the threads of a batch."""
+
     def __init__(self, hashes: FileHashes, device: "DeviceContext | None" = None) -> None:
         self.hashes = hashes
         self.device = device  # what to compile for, where a kernel does not say
@@ -34,19 +38,17 @@ class Host:
         return kernel if kernel.body is None else kernel.for_device(self.device.processor if self.device else "cpu")
 
     def which(self, program: str) -> str | None:
-        return self.once(("which", program), lambda: next(iter(find_programs(program)), None))
+        return self.once(("which", program), lambda: find_program(program))
 
 
-def find_programs(name: str) -> list[str]:
-    """Each executable of this name on PATH, in order; or the one that a path names."""
-    paths = [name] if "/" in name else [os.path.join(folder, name) for folder in os.get_exec_path() if folder]
-    return [os.path.abspath(path) for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
+def find_program(name: str) -> str | None:
+    """Return the program that a path names, or the first of this name on PATH. A link to kcache-cc is passed over."""
+    if "/" in name and is_launcher(name):
+        name = os.path.basename(name)
+    paths = [name] if "/" in name else [os.path.join(folder, name) for folder in os.get_exec_path()]
+    found = (path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path) and not is_launcher(path))
+    return next(map(os.path.abspath, found), None)
 
 
-def host_target() -> str:
-    """The machine and C library that a library built here needs."""
-    try:
-        library = os.confstr("CS_GNU_LIBC_VERSION")
-    except (ValueError, OSError):
-        library = None
-    return f"{os.uname().machine} {library or 'unknown libc'}"
+def is_launcher(path: str) -> bool:
+    return os.path.basename(os.path.realpath(path)) == LAUNCHER

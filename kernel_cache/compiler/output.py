@@ -6,17 +6,19 @@ from contextlib import suppress
 
 from kernel_cache.compiler.batch import Outcome
 from kernel_cache.compiler.build import WARNINGS_LABEL
+from kernel_cache.compiler.dependencies.facts import LISTING, MODULES, facts_in
 from kernel_cache.compiler.depfile import format_depfile
 from kernel_cache.errors import DamagedError, KernelCacheError, describe
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
+from kernel_cache.pack.member import Member
 from kernel_cache.pack.names import REQUEST_LABEL
-from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.reader import read_pack
-from kernel_cache.store.directory import Directory, delete_files
+from kernel_cache.pack.pack import KernelPack, read_pack
+from kernel_cache.store.local.directory import Directory, delete_files
+from kernel_cache.store.trees.listing import list_folder
 
 
 def deliverables(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, KernelPack]]:
-    """What was built to be used: the linked library stands for the objects in it."""
+    """Yield the builds that are written out. A linked library is one, and the objects in it are not."""
     for outcome in outcomes:
         if outcome.build is not None and not outcome.is_linked:
             yield outcome, outcome.build.pack
@@ -25,59 +27,53 @@ def deliverables(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, KernelP
 def write_outputs(outcomes: Sequence[Outcome], folder: str) -> None:
     """Write a plain `kernel_meta` directory, with no limit and no cache tag. A failure goes in its outcome."""
     directory = Directory(os.path.abspath(folder), tagged=False)
+    first_with_binary: dict[str, str] = {}
     for outcome, pack in deliverables(outcomes):
         try:
-            _write_entry(directory, outcome.name, pack)
+            is_written = _write_entry(directory, outcome.name, pack)
+            if (first := first_with_binary.setdefault(pack.sha256, outcome.name)) != outcome.name and is_written:
+                directory.link_binary(first, outcome.name, pack)
         except (OSError, KernelCacheError) as error:
             outcome.error = describe(error, directory.root)
     directory.tidy()
 
 
-def _write_entry(directory: Directory, name: str, pack: KernelPack) -> None:
+def _write_entry(directory: Directory, name: str, pack: KernelPack) -> bool:
+    """Return whether the entry had to be written."""
     info = pack.files.get(REQUEST_LABEL)
     if pack.files:
-        pack = pack._with_files({k: v for k, v in pack.files.items() if k not in (WARNINGS_LABEL, REQUEST_LABEL)})
+        pack = pack.with_files({k: v for k, v in pack.files.items() if k not in (WARNINGS_LABEL, REQUEST_LABEL)})
     # Without its build time and its place in the cache, the same binary gives the same files.
-    portable = pack._sealed(
-        name,
-        None,
-        output=True,
-        origin="built",
-        build_ms=None,
-        key=None,
-        signed_by=None,
-        info_sha256=None,
-        compiler=None,
-    )
+    dropped = Member(built=None, build_ms=None, key=None, signed_by=None, info_sha256=None, compiler=None)
+    dropped["contents"] = None
+    portable = pack.sealed(name, **Member(output=True, origin="built") | dropped)
     base = directory.base(name)
     for is_in_the_way in (False, True, True):  # another build may be writing the same folder
         with suppress(FileNotFoundError):
             try:
                 present = read_pack(base + ".json")
-                if present._raw == portable._raw:
-                    return  # untouched, so that a build system does not take it for new
-                if not present._member():
+                if present.raw == portable.raw:
+                    return False  # untouched, so that a build system does not take it for new
+                if not present.member:
                     raise KernelCacheError(f"{base}.json: is a kernel that kcache did not write, so it is not replaced")
             except DamagedError:
                 pass
             is_in_the_way = True
             delete_files(base, [base + ".info"])
         if directory.publish(name, portable, info, replace=is_in_the_way) is not None:
-            return
+            return True
     raise KernelCacheError(f"{base}.json: another build keeps replacing it")
 
 
 def remove_stale(outcomes: Sequence[Outcome], folder: str, spared: Container[str] = ()) -> None:
     """Delete what an earlier build wrote and this one does not have. Entries of a cache are no outputs."""
-    from kernel_cache.store.scan import list_folder
-
     current = {outcome.name for outcome in outcomes if not outcome.is_linked}
     directory = Directory(os.path.abspath(folder), tagged=False)
     for file in list_folder(directory.root)[0] if os.path.isdir(directory.root) else ():
         name = file.removesuffix(".json")
         if name != file and name not in current and name not in spared:
             with suppress(FileNotFoundError, KernelCacheError):
-                member = read_pack(directory.base(file))._member()
+                member = read_pack(directory.base(file)).member
                 if member.get("output") and member.get("origin") == "built" and not member.keys() & {"key", "build_ms"}:
                     directory.remove(name)
     directory.tidy()
@@ -93,15 +89,13 @@ def write_depfile(path: str, targets: Sequence[str], manifest: str, outcomes: Se
         if job is None or build is None or build.uncached:
             prerequisites.add(os.path.abspath(path) + ".always")  # never there, so the build always runs
             continue
-        prerequisites.add(job.program.command[0])
+        prerequisites.update(filter(None, (job.program.command[0], job.program.forwarder)))
         for group_id, group in build.groups.items():
-            if group_id not in seen:
-                seen.add(group_id)
-                prerequisites.update(map(job.dependencies.path_of, group["files"]))
-                folders = (
-                    os.path.realpath(job.dependencies.path_of(folder + "/" * bool(folder)))
-                    for folder in group["absent"]
-                )
+            if (group_id, job.places.identity) not in seen:  # one name may be another file for another kernel
+                seen.add((group_id, job.places.identity))
+                prerequisites.update(map(job.places.path_of, group["files"]))
+                listed = (fact.subject for fact in facts_in([group], (f"${LISTING} ", f"${MODULES} ")))
+                folders = (os.path.realpath(job.places.path_of(name)) for name in (*group["absent"], *listed))
                 prerequisites.update(folder for folder in folders if folder not in written)
     write_if_changed({path: os.fsencode(format_depfile(targets, sorted(prerequisites)))})
 

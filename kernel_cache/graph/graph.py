@@ -1,77 +1,26 @@
 """KernelGraph: an ordered list of operator nodes over named tensors."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kernel_cache.errors import ArgumentError, brief, suggestion
-from kernel_cache.pack.operator import format_name
+from kernel_cache.graph.nodes import Node, Parts, TensorType
+from kernel_cache.graph.prepared import PreparedGraph
+from kernel_cache.graph.steps import GraphSteps, Kernels
+from kernel_cache.manager import KernelManager
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.signature import ITEM_SIZES
-from kernel_cache.runtime.host_arrays import Array, checked_layout
+from kernel_cache.runtime.context import DeviceContext
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.options import items
-from kernel_cache.store.meta import KernelMeta
-
-if TYPE_CHECKING:
-    from kernel_cache.graph.prepared import PreparedGraph
-    from kernel_cache.graph.steps import GraphSteps
-    from kernel_cache.manager import KernelManager
-    from kernel_cache.runtime.context import DeviceContext
-
-Kernels = KernelMeta | Iterable[Kernel | KernelPack]
 
 
-@dataclass(frozen=True, slots=True)
-class TensorType:
-    dtype: str
-    shape: tuple[int, ...]
-    format: str = "ND"
-
-    @classmethod
-    def of(cls, dtype: Any, shape: Sequence[int], format: str = "ND") -> "TensorType":
-        sizes, known = checked_layout(shape, dtype)
-        return cls(known.name, sizes, format_name(format))
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * ITEM_SIZES[self.dtype]
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Node:
-    """`op` is an operator's name, or the very kernel. An input of None is an optional one that is left out."""
-
-    op: str | Kernel | KernelPack
-    inputs: tuple[str | None, ...]
-    outputs: tuple[str, ...]
-    scalars: Mapping[str, int | float] = field(default_factory=dict)
-    attrs: Mapping[str, Any] = field(default_factory=dict)
-    entry: str | int | None = None
-    workspace_sizes: tuple[int, ...] | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        call = f"{self.op if isinstance(self.op, str) else self.op.name}({', '.join(map(str, self.inputs))})"
-        return f"{', '.join(self.outputs)} = {call}" if self.outputs else call
-
-
-class KernelGraph:
+class KernelGraph(Parts):
     """Each tensor has one source: it is an input, a constant, or the output of one node."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.inputs: list[str] = []
-        self.outputs: list[str] = []
-        self.constants: dict[str, Array] = {}
-        # Of the inputs and constants, and of those outputs whose kernels do not say.
-        self.types: dict[str, TensorType] = {}
+        super().__init__()
         self._names: set[str] = set()
 
     def add_input(self, name: str, dtype: Any, shape: Sequence[int], format: str = "ND") -> str:
@@ -98,8 +47,9 @@ class KernelGraph:
         workspace_sizes: Iterable[int] | None = None,
         **options: Any,
     ) -> Any:
-        """Returns the outputs' names, one bare. A mapping gives each output's dtype, shape and perhaps format.
+        """Add a step, and return its output's name, or a tuple of several.
 
+        A mapping as `outputs` gives each one's dtype, shape and perhaps format.
         `attrs` choose among the operator's kernels; `options` are launch options.
         """
         if not isinstance(op, (str, Kernel, KernelPack)):
@@ -107,11 +57,8 @@ class KernelGraph:
         if "stream" in options:
             raise ArgumentError("a graph runs on one stream, which prepare() takes")
         read = (inputs,) if isinstance(inputs, str) else tuple(items(inputs, "inputs"))
-        written = (
-            (outputs,)
-            if isinstance(outputs, str)
-            else tuple(outputs if isinstance(outputs, Mapping) else items(outputs, "outputs"))
-        )
+        names = [outputs] if isinstance(outputs, str) else outputs
+        written = tuple(names if isinstance(names, Mapping) else items(names, "outputs"))
         self._require(name for name in read if name is not None)
         if len(set(written)) < len(written):
             raise ArgumentError(f"a node's outputs must differ, and {list(written)} do not")
@@ -131,18 +78,14 @@ class KernelGraph:
 
     def prepare(
         self,
-        device: "KernelManager | DeviceContext | str" = "cpu",
+        device: KernelManager | DeviceContext | str = "cpu",
         kernels: Kernels = (),
         *,
         soc: str | None = None,
         stream: Any = None,
-        steps: "type[GraphSteps] | None" = None,
-    ) -> "PreparedGraph":
-        """Ready to launch. Operators that are named are selected from `kernels`."""
-        from kernel_cache.graph.prepared import PreparedGraph
-        from kernel_cache.graph.steps import GraphSteps
-        from kernel_cache.manager import KernelManager
-
+        steps: type[GraphSteps] | None = None,
+    ) -> PreparedGraph:
+        """Return the graph ready to launch on a device. Operators that are named are selected from `kernels`."""
         manager = device if isinstance(device, KernelManager) else KernelManager(device)
         outputs = self.outputs or [name for node in self.nodes[-1:] for name in node.outputs]
         if not outputs:

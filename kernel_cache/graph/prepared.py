@@ -1,22 +1,24 @@
 """A graph that is ready on a device: its kernels are bound to their buffers, so a run looks nothing up."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernel_cache.errors import ArgumentError, KernelCacheError, suggestion
-from kernel_cache.graph.graph import KernelGraph, Node, TensorType
+from kernel_cache.closing import Closing
+from kernel_cache.errors import ArgumentError, KernelCacheError, blaming, suggestion
+from kernel_cache.graph.memory_plan import Lifetime
+from kernel_cache.graph.nodes import Node, Parts, TensorType
 from kernel_cache.graph.steps import Choice, GraphSteps
-from kernel_cache.runtime.binder import check_shape
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.sizes import evaluate, names_in
 from kernel_cache.runtime.device_array import start_of
 from kernel_cache.runtime.host_arrays import numpy_dtype
+from kernel_cache.runtime.launch.binder import check_shape
 from kernel_cache.runtime.memory import Address
-from kernel_cache.runtime.memory_plan import Lifetime
 from kernel_cache.runtime.scalars import bind_scalars
 
 _ABSENT = Address(0, 0)
@@ -24,16 +26,18 @@ _ABSENT = Address(0, 0)
 
 @dataclass(frozen=True, slots=True)
 class _Step:
+    """A node with its kernel, and the sizes that its inputs gave."""
+
     node: Node
     choice: Choice
     scalars: dict[str, int | float]
     workspace_sizes: Sequence[int]
 
 
-class PreparedGraph:
+class PreparedGraph(Closing):
     """Call it with the inputs, in order or by name. It returns host arrays: one bare, several as a tuple."""
 
-    def __init__(self, graph: KernelGraph, outputs: Sequence[str], steps: GraphSteps, stream: Any) -> None:
+    def __init__(self, graph: Parts, outputs: Sequence[str], steps: GraphSteps, stream: Any) -> None:
         self.context = context = steps.manager.context
         self.inputs, self.outputs = list(graph.inputs), list(outputs)
         self.nodes = steps.drop_unused(graph.nodes, [*outputs, *graph.inputs, *graph.constants])
@@ -42,7 +46,7 @@ class PreparedGraph:
         self._lock = threading.Lock()
         plan = []
         for node in self.nodes:
-            with _naming(node):
+            with blaming(node, KernelCacheError):
                 plan.append(self._infer(node, steps.select_kernel(node, self.types)))
         sizes, lifetimes = self._lifetimes(plan, graph.constants)
         offsets = steps.plan_memory(lifetimes)
@@ -51,10 +55,10 @@ class PreparedGraph:
         buffers = context.allocate_continuous(sizes.values(), [offsets[name] for name in sizes])
         self._buffers = dict(zip(sizes, buffers, strict=True))
         self._launches: list[Callable[[], object]] = []
-        context._release_with(self, partial(_free, context, buffers))
+        context.release_with(self, partial(_free, context, buffers))
         try:
             for number, step in enumerate(plan):
-                with _naming(step.node):
+                with blaming(step.node, KernelCacheError):
                     self._launches.append(self._bind(number, step, steps))
             for name in graph.constants.keys() & self._buffers.keys():
                 context.copy_to_device(self._buffers[name], graph.constants[name], stream)
@@ -87,11 +91,8 @@ class PreparedGraph:
         try:
             view = context.view_of(array, context.native_stream(self._stream))
             if view is None:
-                array = (
-                    np.from_dlpack(array)
-                    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
-                    else np.asarray(array)
-                )
+                is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+                array = np.from_dlpack(array) if is_foreign else np.asarray(array)
             dtype, shape = view.dtype if view else str(array.dtype), view.shape if view else array.shape
             if (dtype, shape) != (expected.dtype, expected.shape):
                 raise ArgumentError(f"is {dtype}{list(shape)}, expected {expected}")
@@ -116,21 +117,14 @@ class PreparedGraph:
     def address(self, name: str) -> Address:
         """Where an input or an output lies. The other tensors share their room."""
         if name not in self.inputs + self.outputs:
-            raise ArgumentError(
-                f"the graph has no input or output {name!r}{suggestion(name, self.inputs + self.outputs)}"
-            )
+            hint = suggestion(name, self.inputs + self.outputs)
+            raise ArgumentError(f"the graph has no input or output {name!r}{hint}")
         return self._buffer(name)
 
     def close(self) -> None:
         with self._lock:
             _free(self.context, list(self._buffers.values()))
             self._buffers, self._launches = {}, []
-
-    def __enter__(self) -> "PreparedGraph":
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
 
     def _buffer(self, name: str) -> Address:
         buffer = self._buffers.get(name)
@@ -158,24 +152,22 @@ class PreparedGraph:
                 raise ArgumentError("its kernel takes an image, and a graph's tensors are buffers")
             for name in node.scalars.keys() & symbols.keys():
                 if node.scalars[name] != symbols[name]:
-                    raise ArgumentError(
-                        f"{name!r} is {node.scalars[name]}, but the inputs' shapes give {symbols[name]}"
-                    )
+                    stated = node.scalars[name]
+                    raise ArgumentError(f"{name!r} is {stated}, but the inputs' shapes give {symbols[name]}")
             bind_scalars(signature, node.scalars, symbols)
             workspaces = tuple(each.bytes_for(symbols) for each in signature.workspaces)
         for given, taken in zip(node.inputs, choice.operator.inputs if choice.operator else (), strict=False):
             if given is not None and self.types[given].format != taken.format and not taken.is_format_agnostic:
-                raise ArgumentError(
-                    f"{given} has the format {self.types[given].format}, and its kernel takes {taken.format}"
-                )
+                layout = self.types[given].format
+                raise ArgumentError(f"{given} has the format {layout}, and its kernel takes {taken.format}")
         for number, name in enumerate(node.outputs):
             tensor = described[number] if described and number < len(described) else None
-            shape: list[Any] = [symbols.get(str(size), size) for size in tensor.shape or ()] if tensor else []
+            sizes = tensor.shape or () if tensor else ()
+            shape: list[Any] = [evaluate(size, symbols) if names_in(size) <= symbols.keys() else size for size in sizes]
             if tensor is None or tensor.shape is None or any(not isinstance(size, int) or size < 0 for size in shape):
                 if name not in self.types:
-                    raise ArgumentError(
-                        f"its kernel does not give the type of {name}; pass {{{name!r}: (dtype, shape)}}"
-                    )
+                    example = f"{{{name!r}: (dtype, shape)}}"
+                    raise ArgumentError(f"its kernel does not give the type of {name}; pass {example}")
                 continue
             source = next(filter(None, node.inputs), None)
             layout = self.types[source].format if tensor.is_format_agnostic and source else str(tensor.format)
@@ -185,6 +177,8 @@ class PreparedGraph:
         workspaces = workspaces if node.workspace_sizes is None else node.workspace_sizes
         if -1 in workspaces:
             raise ArgumentError("its kernel leaves its workspace size to the caller, so pass workspace_sizes")
+        if isinstance(choice.kernel, KernelPack):
+            workspaces = tuple(choice.kernel.json_info.ascend.with_debug_buffer(workspaces))
         return _Step(node, choice, {**symbols, **node.scalars}, workspaces)
 
     def _lifetimes(
@@ -220,11 +214,3 @@ def _free(context: Any, buffers: list[Address]) -> None:
     for buffer in buffers:
         if not buffer.is_freed:
             context.free(buffer)
-
-
-@contextmanager
-def _naming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except KernelCacheError as error:
-        raise type(error)(f"{node}: {error}") from error.__cause__

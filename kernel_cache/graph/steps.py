@@ -1,21 +1,23 @@
 """The four steps that prepare a graph. A device overrides any of them in a subclass, named in its `graph_steps`."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kernel_cache.errors import ArgumentError
-from kernel_cache.graph.graph import Kernels, Node, TensorType
+from kernel_cache.graph.memory_plan import Lifetime, plan_offsets
+from kernel_cache.graph.nodes import Node, TensorType
 from kernel_cache.manager import KernelManager
 from kernel_cache.pack.operator import Operator, from_args
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature, parse_signature
-from kernel_cache.runtime.kernel_mod import KernelMod
-from kernel_cache.runtime.memory_plan import Lifetime, plan_offsets
+from kernel_cache.runtime.launch.kernel_mod import KernelMod
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.options import items
 from kernel_cache.store.meta import KernelMeta
-from kernel_cache.store.selection import Candidate, Index, Query, Wanted
+from kernel_cache.store.trees.selection import Candidate, Criteria, Index, Wanted
+
+Kernels = KernelMeta | Iterable[Kernel | KernelPack]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +32,15 @@ class Choice:
 
 
 class GraphSteps:
+    """Drops unused nodes, selects each node's kernel, plans the memory, and creates the kernels."""
+
     def __init__(self, manager: KernelManager, kernels: Kernels, soc: str | None) -> None:
         self.manager = manager
         self.soc = soc
         self._kernels = kernels if isinstance(kernels, KernelMeta) else items(kernels, "kernels")
 
     def drop_unused(self, nodes: Sequence[Node], lasting: Sequence[str]) -> list[Node]:
-        """Without the nodes whose results nobody uses. To update a tensor in place is to have it as a result.
+        """Return the nodes whose results are used. A tensor that a node updates in place is one of its results.
 
         `lasting` names the tensors that outlive a run: the outputs, inputs and constants.
         """
@@ -57,11 +61,10 @@ class GraphSteps:
 
         outputs = list(map(wanted, node.outputs)) if node.outputs and types.keys() >= set(node.outputs) else None
         context = self.manager.context
-        query = Query(
-            node.op, list(map(wanted, node.inputs)), outputs, self.soc, node.attrs, processor=context.processor
-        )
+        inputs = list(map(wanted, node.inputs))
+        query = Criteria(node.op, inputs, outputs, self.soc, node.attrs, processor=context.processor)
         if isinstance(self._kernels, KernelMeta):
-            return self._choice(self._kernels._select(query), node.entry)
+            return self._choice(self._kernels.select_by(query), node.entry)
         chosen = self._index.select(query)
         return self._choice(self._by_name[chosen.name], chosen.operator.entry or node.entry)
 
@@ -77,7 +80,7 @@ class GraphSteps:
         if not isinstance(node.op, str):
             operators = [self._choice(node.op, node.entry).operator]
         else:
-            index = self._kernels._index() if isinstance(self._kernels, KernelMeta) else self._index
+            index = self._kernels.index() if isinstance(self._kernels, KernelMeta) else self._index
             operators = [each.operator for each in index.candidates(node.op)]
         if not operators and not node.outputs:  # kept, so that selecting it says what is wrong
             return set(node.inputs)
@@ -89,9 +92,8 @@ class GraphSteps:
         named = {}
         for number, kernel in enumerate(self._kernels, 1):
             if not isinstance(kernel, (Kernel, KernelPack)):
-                raise ArgumentError(
-                    f"kernels: expected a KernelMeta, or Kernels and KernelPacks, not {type(kernel).__name__}"
-                )
+                kind = type(kernel).__name__
+                raise ArgumentError(f"kernels: expected a KernelMeta, or Kernels and KernelPacks, not {kind}")
             named[f"{kernel.name} (number {number})"] = kernel
         return named
 
@@ -121,10 +123,5 @@ def _operators(kernel: Kernel | KernelPack) -> list[Operator]:
         return kernel.operators
     if kernel.args is None:
         return []
-    return [
-        replace(
-            from_args(kernel.name, kernel.args, kernel._describe_operator()),
-            processor=kernel.processor,
-            socs=kernel.arch,
-        )
-    ]
+    operator = from_args(kernel.name, kernel.args, kernel.describe_operator())
+    return [replace(operator, processor=kernel.processor, socs=kernel.arch)]

@@ -10,6 +10,6 @@ def configure(distribution: Any) -> None:
     except OSError:
         return
     if is_mentioned:
-        from kernel_cache.integrations.setuptools_plugin import install
+        from kernel_cache.integrations.setuptools_plugin import install  # noqa: PLC0415 (see the top of this file)
 
         install(distribution)

@@ -25,6 +25,8 @@ _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def")
 
 @dataclass(frozen=True, slots=True)
 class _Project:
+    """What `[tool.kcache]` of a project asks for."""
+
     manifest: str
     kernels: list[Kernel]
     package: str
@@ -65,6 +67,8 @@ def install(distribution: Any) -> None:
 
 
 class _BuildKernels(Command):
+    """The setuptools command that builds a project's kernels."""
+
     description = "build the kernels of [tool.kcache]"
     user_options: ClassVar[list[Any]] = []
     project: ClassVar[_Project]
@@ -86,12 +90,12 @@ class _BuildKernels(Command):
             raise SetupError(f"[tool.kcache]: {error}") from None
         write_outputs(outcomes, self._source_folder() if self.editable_mode else self._build_folder())
         if not self.editable_mode:  # `build/` outlives a build, and whatever is in it goes into the wheel
-            package_data = {
-                os.path.basename(path).removesuffix(".json") for path in _files_under(self._source_folder())
-            }
+            shipped = _files_under(self._source_folder())
+            package_data = {os.path.basename(path).removesuffix(".json") for path in shipped}
             remove_stale(outcomes, self._build_folder(), package_data)
         for warnings in dict.fromkeys(outcome.build.warnings for outcome in outcomes if outcome.build):
-            sys.stderr.write(printable(warnings, keep="\n\t") + "\n" * bool(warnings))
+            if warnings:
+                sys.stderr.write(printable(warnings, keep="\n\t") + "\n")
         if errors := [outcome.error for outcome in outcomes if outcome.error]:
             raise CompileError("\n".join(errors))
 
@@ -108,9 +112,10 @@ class _BuildKernels(Command):
         paths = {self.project.manifest}
         folders: dict[str, tuple[str, ...]] = {}
         for kernel in self.project.kernels:
-            named = (kernel.source, *kernel.inputs, *kernel.flags, *(kernel.command or ()), *(kernel.compiler or ()))
+            named = (*kernel.sources, *kernel.inputs, *kernel.flags, *(kernel.command or ()), *(kernel.compiler or ()))
             paths.update(os.path.join(kernel.root, name) for name in named)
-            folders.setdefault(os.path.dirname(os.path.join(kernel.root, kernel.source)), _HEADER_SUFFIXES)
+            for source in (kernel.source, *kernel.more_sources):
+                folders.setdefault(os.path.dirname(os.path.join(kernel.root, source)), _HEADER_SUFFIXES)
             for folder in include_folders(kernel.flags):
                 folders.setdefault(os.path.join(kernel.root, folder), _HEADER_SUFFIXES)
             folders |= {os.path.join(kernel.root, folder): ("",) for folder in kernel.include_dirs}

@@ -21,7 +21,7 @@ from kernel_cache.pack.jsonio import MAX_DEPTH
 
 _head = struct.Struct(">cQ").pack
 _double = struct.Struct(">cd").pack
-_SHORT = 200
+_SHORT, _FEW = 200, 32
 _NAN = b"d" + bytes.fromhex("7ff8000000000000")
 
 
@@ -39,28 +39,29 @@ def encode(value: object, *, whole_floats_as_integers: bool = False) -> bytes:
 def _encode(value: object, parts: list[bytes], merge_numbers: bool, depth: int) -> None:
     if isinstance(value, str):
         parts.append(_short_text(value) if len(value) < _SHORT else _text(value))
+    elif value is None or value is True or value is False:
+        parts.append(b"n" if value is None else b"t" if value else b"f")
+    elif isinstance(value, int) or (merge_numbers and isinstance(value, float) and value.is_integer()):
+        parts.append(_integer(int(value)))
     elif isinstance(value, (list, tuple)):
         parts.append(_container(b"l", value, depth))
         for item in value:
             if type(item) is str and len(item) < _SHORT:
                 parts.append(_short_text(item))
+            elif type(item) is int:
+                parts.append(_integer(item))
             else:
                 _encode(item, parts, merge_numbers, depth + 1)
-    elif value is None or isinstance(value, bool):
-        parts.append(b"n" if value is None else b"t" if value else b"f")
-    elif isinstance(value, int) or (merge_numbers and isinstance(value, float) and value.is_integer()):
-        digits = b"%d" % value
-        parts += (_head(b"i", len(digits)), digits)
     elif isinstance(value, (dict, Mapping)):  # dict first, as the abstract check is slow
-        for name in value:
-            if not isinstance(name, str):
-                raise ArgumentError(f"a mapping's keys must be text, not {brief(name)}")
         parts.append(_container(b"m", value, depth))
-        for name in sorted(value):  # code points sort as their UTF-8 bytes do
-            parts.append(_short_text(name) if len(name) < _SHORT else _text(name))
+        names = tuple(value)
+        for name, encoded in _few_names(names) if len(names) < _FEW else _names(names):
             if type(item := value[name]) is str:  # most are, and a call costs more than the work
-                parts.append(_head(b"s", len(text := item.encode("utf-8", "surrogatepass"))) + text)
+                parts += (encoded, _head(b"s", len(text := item.encode("utf-8", "surrogatepass"))), text)
+            elif type(item) is int:
+                parts += (encoded, _integer(item))
             else:
+                parts.append(encoded)
                 _encode(item, parts, merge_numbers, depth + 1)
     elif isinstance(value, float):
         parts.append(_double(b"d", value) if value == value else _NAN)
@@ -75,8 +76,25 @@ def _text(value: str) -> bytes:
     return _head(b"s", len(text)) + text
 
 
-# Field names and flags repeat in every key of a batch.
+def _names(names: tuple[object, ...]) -> list[tuple[str, bytes]]:
+    """Return a mapping's keys in order, each with its bytes. Code points sort as their UTF-8 bytes do."""
+    pairs = []
+    for name in names:
+        if not isinstance(name, str):
+            raise ArgumentError(f"a mapping's keys must be text, not {brief(name)}")
+        pairs.append((name, _text(name)))
+    return sorted(pairs)
+
+
+# Flags, small numbers and sets of field names repeat in every key of a batch, and in every entry's metadata.
 _short_text = lru_cache(maxsize=1024)(_text)
+_few_names = lru_cache(maxsize=256)(_names)
+
+
+@lru_cache(maxsize=256)
+def _integer(value: int) -> bytes:
+    digits = b"%d" % value
+    return _head(b"i", len(digits)) + digits
 
 
 def _container(tag: bytes, value: Sized, depth: int) -> bytes:

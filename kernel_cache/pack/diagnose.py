@@ -2,16 +2,9 @@
 
 from hashlib import sha256
 
-
-def recognise_damage(data: bytes) -> str | None:
-    """The cause, when the bytes alone give it away."""
-    if not data:
-        return "the file is empty"
-    if data.startswith(b"version https://git-lfs."):
-        return "the file is a Git LFS pointer, run 'git lfs pull'"
-    if data.count(0) == len(data):
-        return "the file holds only zeros, as after a crash during a write"
-    return None
+from kernel_cache.pack.binary import elf
+from kernel_cache.pack.binary.symbols import functions_of
+from kernel_cache.pack.jsonio import recognise_damage
 
 
 def describe_mismatch(path: str, data: bytes, expected: str, json_name: str, size: int | None) -> str:
@@ -20,7 +13,14 @@ def describe_mismatch(path: str, data: bytes, expected: str, json_name: str, siz
     cause = recognise_damage(data) or _converted_line_ends(data, expected)
     if cause is None and size is not None and size != len(data):
         cause = f"the file has {len(data):,} bytes of {size:,}"
+        if _is_whole_library(data):
+            cause += "; if strip or auditwheel rewrote it, run 'kcache reseal'"
     return f"{message}; {cause}" if cause else message
+
+
+def _is_whole_library(data: bytes) -> bool:
+    header = elf.read_header(data)
+    return header is not None and header.file_type == elf.TYPE_LIBRARY and functions_of(data, ".so") is not None
 
 
 def _converted_line_ends(data: bytes, expected: str) -> str | None:

@@ -90,13 +90,6 @@ class FusionType(StrEnum):
     def parse(cls, value: str) -> "FusionType":
         return _member(cls, value, "fusion type")
 
-    @classmethod
-    def _parse_loosely(cls, value: object) -> "FusionType":
-        try:
-            return cls.parse(str(value))
-        except ArgumentError:
-            return cls.UNKNOWN
-
 
 def _member(kind: type[_Enum], value: str, what: str) -> _Enum:
     """Compilers write these in any case, with and without underscores."""

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kernel_cache.errors import ArgumentError, DamagedError, brief
+from kernel_cache.pack.ascend import AscendLaunch, parse_ascend_launch
 from kernel_cache.pack.enums import Dialect, KernelType, Processor
+from kernel_cache.pack.member import covered, member_of
 from kernel_cache.pack.names import is_suffix
-from kernel_cache.pack.seal import MEMBER, covered
 from kernel_cache.pack.signature import parse_signature
 
+_NOT_ASCEND = AscendLaunch()
 _DEFAULT_SUFFIXES = {Dialect.AKG_CPU: ".so", Dialect.AKG_CUDA: ".ptx"}
 _DIALECT_KINDS = {
     Dialect.TBE: (Processor.AICORE, KernelType.TBE),
@@ -18,20 +20,11 @@ _DIALECT_KINDS = {
     Dialect.AKG_CPU: (Processor.CPU, KernelType.AKG),
     Dialect.AKG_CUDA: (Processor.CUDA, KernelType.AKG),
 }
-_GENERIC_TYPES = {
-    Processor.CPU: KernelType.CPU,
-    Processor.CUDA: KernelType.GPU,
-    Processor.OPENCL: KernelType.GPU,
-    Processor.ROCM: KernelType.GPU,
-    Processor.AICPU: KernelType.AICPU,
-}
-_SUFFIX_PROCESSORS = {
-    ".so": Processor.CPU,
-    ".ptx": Processor.CUDA,
-    ".cubin": Processor.CUDA,
-    ".fatbin": Processor.CUDA,
-    ".clbin": Processor.OPENCL,
-}
+_GPUS = (Processor.CUDA, Processor.OPENCL, Processor.ROCM)
+_GENERIC_TYPES = {Processor.CPU: KernelType.CPU, Processor.AICPU: KernelType.AICPU}
+_GENERIC_TYPES |= dict.fromkeys(_GPUS, KernelType.GPU)
+_SUFFIX_PROCESSORS = {".so": Processor.CPU, ".clbin": Processor.OPENCL}
+_SUFFIX_PROCESSORS |= dict.fromkeys((".ptx", ".cubin", ".fatbin"), Processor.CUDA)
 
 
 class EntryPoint(NamedTuple):
@@ -88,6 +81,8 @@ class KernelJsonInfo:
     local_size: tuple[int | str, ...]
     shared_memory: int | str
     needs: Needs
+    ascend: AscendLaunch = _NOT_ASCEND
+    source_name: str | None = None  # the function's name in C++, where `kernel_name` is a mangled one
 
     @property
     def launch_sizes(self) -> tuple[tuple[int | str, ...], tuple[int | str, ...]]:
@@ -100,6 +95,8 @@ class KernelJsonInfo:
     def entry(self, entry: str | int | None = None) -> EntryPoint:
         """The function of this name or tiling key; by default the only one."""
         points = self.entries
+        if isinstance(entry, str) and entry == self.source_name:
+            return points[0]
         if isinstance(entry, str):
             return next((point for point in points if point.name == entry), EntryPoint(entry))
         if entry is None:
@@ -128,7 +125,7 @@ _new_tuple = tuple.__new__  # a third of the cost of a NamedTuple's own
 
 
 class _BadValueError(Exception):
-    pass
+    """A value in the JSON is wrong. `parse` adds the name of the file."""
 
 
 def _first_few(names: list[str]) -> str:
@@ -136,7 +133,7 @@ def _first_few(names: list[str]) -> str:
 
 
 def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
-    member = document.get(MEMBER, {})
+    member = member_of(document)
     dialect = _dialect(document)
     sha256 = _sha256(document, "sha256")
     suffix = member.get("suffix") or document.get("binFileSuffix") or _DEFAULT_SUFFIXES.get(dialect, ".o")
@@ -150,6 +147,8 @@ def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
     needs = _typed(member, "needs", dict) or {}
     is_grid = dialect is Dialect.AKG_CUDA
     overflow = _typed(document, "globalworkspace_spec_workspace", dict) or {}
+    features, archs = _items(needs, "cpu_features", str), _items(needs, "gpu_archs", str)
+    block_dim = _integer(document.get("blockDim"), "blockDim", default=1, least=-1)
     return KernelJsonInfo(
         dialect=dialect,
         processor=processor,
@@ -162,7 +161,7 @@ def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
         obj_sha256=_sha256(document, "objSha256") if "objSha256" in document else None,
         magic=magic,
         core_type=_text(document, "coreType") or _text(document, "core_type"),
-        block_dim=_integer(document.get("blockDim"), "blockDim", default=1, least=-1),
+        block_dim=block_dim,
         grid=_extent(document, "blockIdx") if is_grid else None,
         block=_extent(document, "threadIdx") if is_grid else None,
         parameters=_parameters(document),
@@ -174,12 +173,9 @@ def _parse(document: Mapping[str, Any]) -> KernelJsonInfo:
         global_size=_items(member, "global_size", (int, str)),
         local_size=_items(member, "local_size", (int, str)),
         shared_memory=_items({"shared_memory": [member.get("shared_memory", 0)]}, "shared_memory", (int, str))[0],
-        needs=Needs(
-            _text(needs, "machine"),
-            _items(needs, "cpu_features", str),
-            _items(needs, "gpu_archs", str),
-            _text(needs, "device"),
-        ),
+        needs=Needs(_text(needs, "machine"), features, archs, _text(needs, "device")),
+        ascend=parse_ascend_launch(document, block_dim) if magic else _NOT_ASCEND,
+        source_name=_text(member, "source_name"),
     )
 
 
@@ -218,7 +214,7 @@ def _kinds(dialect: Dialect, magic: str | None, recorded: object, suffix: str) -
 
 def _entries(document: Mapping[str, Any], kernel_name: str | None) -> tuple[EntryPoint, ...]:
     own: dict[str, tuple[Any, ...]] = {}
-    for signature in _items(document.get(MEMBER, {}), "signatures", dict):
+    for signature in _items(member_of(document), "signatures", dict):
         own |= dict.fromkeys(_items(signature, "entries", str), (None, _args(signature), _parameters(signature)))
     prefix = f"{kernel_name}_"
     entries = []

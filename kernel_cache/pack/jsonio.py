@@ -1,18 +1,12 @@
 """JSON as compilers and editors really save it."""
 
-from __future__ import annotations
-
-import gc
 import json
+from itertools import chain
+from typing import Any, NoReturn
 
 import orjson
 
 from kernel_cache.errors import DamagedError
-from kernel_cache.pack.diagnose import recognise_damage
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, NoReturn
 
 MAX_DEPTH = 64
 CUT_SHORT = "the JSON is cut short"
@@ -58,7 +52,8 @@ def _parse(raw: bytes) -> Any:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        level = gc.get_referents(*level)  # the items of every list and the values of every dict, in one C call
+        containers = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
+        level = list(chain.from_iterable(containers))
     return any(isinstance(item, (dict, list)) for item in level)
 
 
@@ -87,14 +82,18 @@ def _refuse_change(*_args: object, **_keywords: object) -> NoReturn:
     raise TypeError("a pack's metadata is read-only; copy.deepcopy() gives a copy to change")
 
 
-class _FrozenDict(dict[str, "Any"]):
+class _FrozenDict(dict[str, Any]):
+    """A dict that refuses changes. A copy or a pickle of it is a plain dict."""
+
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_change
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-class _FrozenList(list["Any"]):
+class _FrozenList(list[Any]):
+    """A list that refuses changes. A copy or a pickle of it is a plain list."""
+
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
 
@@ -109,3 +108,14 @@ def freeze(value: Any) -> Any:
     if isinstance(value, list):
         return _FrozenList(map(freeze, value))
     return value
+
+
+def recognise_damage(data: bytes) -> str | None:
+    """The cause, when the bytes alone give it away."""
+    if not data:
+        return "the file is empty"
+    if data.startswith(b"version https://git-lfs."):
+        return "the file is a Git LFS pointer, run 'git lfs pull'"
+    if data.count(0) == len(data):
+        return "the file holds only zeros, as after a crash during a write"
+    return None

@@ -8,10 +8,11 @@ from kernel_cache.errors import ArgumentError, brief
 # Leaves room under the usual limit of 255 for a suffix and a temporary file's tag.
 MAX_NAME_BYTES = 200
 FILES_SUFFIX = ".files"
+RECORD_SUFFIX = ".deps"
 # The label under which a compiled pair's `.info` is cached, since the entry's own holds its key's fields.
 REQUEST_LABEL = "request.info"
 BINARY_SUFFIXES = (".o", ".so", ".ptx", ".cubin", ".fatbin", ".hsaco", ".clbin", ".bin")
-_RESERVED_SUFFIXES = (".json", ".info", FILES_SUFFIX, ".deps", ".toml", ".tag")
+_RESERVED_SUFFIXES = (".json", ".info", FILES_SUFFIX, RECORD_SUFFIX, ".toml", ".tag")
 
 
 def is_file_name(text: object) -> bool:
@@ -35,8 +36,13 @@ def is_suffix(text: object) -> bool:
     )
 
 
+def is_record(file_name: str) -> bool:
+    """Whether a file is named like a dependency record."""
+    return file_name.endswith(RECORD_SUFFIX) and re.search(r"_[0-9a-f]{32}\.deps$", file_name) is not None
+
+
 def is_skipped_folder(name: str) -> bool:
-    """Whether a folder holds no entries: it is hidden, an entry's further files, or TBE's scratch space."""
+    """Whether a folder holds no entries: it is hidden, an entry's extra files, or TBE's scratch space."""
     return name.startswith((".", "kernel_meta_temp")) or name.endswith(FILES_SUFFIX)
 
 

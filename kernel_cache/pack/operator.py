@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kernel_cache.errors import ArgumentError
 from kernel_cache.pack.enums import FusionType, OpPattern, Processor
+from kernel_cache.pack.info import as_mapping
 from kernel_cache.pack.json_info import KernelJsonInfo
-from kernel_cache.pack.request import Tensor, as_mapping, assigned_inputs, descriptions, tensors_of
-from kernel_cache.pack.seal import MEMBER, covered
+from kernel_cache.pack.member import covered, member_of
 from kernel_cache.pack.signature import dtype_name, parse_signature
+from kernel_cache.pack.tensors import Tensor, descriptions, tensors_of
 
 DEFAULT_FORMAT = "ND"
 _CHIP_FOLDER = re.compile(r"(?:^|/)((?:ascend|kirin)\d\w*)(?=/)", re.IGNORECASE)
@@ -35,15 +37,16 @@ class Operator:
 def operators_of(
     path: str, document: Mapping[str, Any], info: KernelJsonInfo, request: Mapping[str, Any]
 ) -> list[Operator]:
-    """From its `supportInfo`, else its `.info`, else its `args`. Empty if none describes it."""
+    """Return a kernel's operators: from its `supportInfo`, else its `.info`, else its `args`. It may have none."""
     metadata = covered(document)
-    member = as_mapping(metadata.get(MEMBER))
+    member = member_of(metadata)
     own = as_mapping(member.get("operator"))
     tensors = [_normal(tensor) for tensor in tensors_of(request, metadata)]
     if tensors or request.keys() & {"job_content", "fusion_op", "op_info"}:  # some operators take no tensor
-        sides = (tuple(each for each in tensors if each.direction == side) for side in ("in", "out"))
-        described = _foreign(path, info, as_mapping(metadata.get("supportInfo")), request, *sides)
-        return [replace(described, op=str(own.get("op", described.op)), inputs=_marked(described.inputs, request))]
+        inputs = tuple(each for each in tensors if each.direction != "out")
+        outputs = tuple(each for each in tensors if each.direction == "out")
+        described = _foreign(path, info, as_mapping(metadata.get("supportInfo")), request, inputs, outputs)
+        return [replace(described, op=str(own.get("op", described.op)))]
     by_entry = as_mapping(member.get("operators"))
     return [
         replace(
@@ -83,10 +86,16 @@ def format_name(layout: object) -> str:
     return DEFAULT_FORMAT if text in ("DEFAULTFORMAT", "DEFAULT") else text
 
 
-def _marked(inputs: tuple[Tensor, ...], request: Mapping[str, Any]) -> tuple[Tensor, ...]:
-    """With `inout` on those that an AKG kernel assigns to."""
-    updated = assigned_inputs(request)
-    return tuple(replace(each, direction="inout") if each.name in updated else each for each in inputs)
+def ascend_chip(path: str, support: Mapping[str, Any], request: Mapping[str, Any]) -> str | None:
+    """Return the chip that an Ascend kernel was compiled for. TBE puts it in the `.info`, and AscendC in the path."""
+    single = support or as_mapping(request.get("op_info"))
+    chip = _chip_settings(single, request).get("socVersion") or single.get("socVersion")
+    return str(chip) if chip else next(reversed(_CHIP_FOLDER.findall(path)), None)
+
+
+def _chip_settings(single: Mapping[str, Any], request: Mapping[str, Any]) -> Mapping[str, Any]:
+    graph = as_mapping(request.get("job_content") or request.get("fusion_op"))
+    return as_mapping(graph.get("SocInfo") or request.get("SocInfo") or single.get("socInfo"))
 
 
 def _normal(tensor: Tensor) -> Tensor:
@@ -104,17 +113,16 @@ def _foreign(
     graph = as_mapping(request.get("job_content") or request.get("fusion_op"))
     single = support or as_mapping(request.get("op_info"))
     nodes = [single] if single else [each for each in descriptions(graph.get("op_list")) if each.get("type") != "Data"]
-    chip = as_mapping(graph.get("SocInfo") or request.get("SocInfo") or single.get("socInfo"))
-    soc = chip.get("socVersion") or single.get("socVersion") or next(reversed(_CHIP_FOLDER.findall(path)), None)
-    modes = [node.get("implMode") or node.get("op_impl_mode") for node in (*nodes, chip)]
-    kinds = [FusionType._parse_loosely(node.get("pattern")) for node in nodes]
+    soc = ascend_chip(path, support, request)
+    modes = [node.get("implMode") or node.get("op_impl_mode") for node in (*nodes, _chip_settings(single, request))]
+    kinds = [_fusion_type(node.get("pattern")) for node in nodes]
     is_agnostic = bool(inputs + outputs) and all(each.is_format_agnostic for each in inputs + outputs)
     return Operator(
         op=_name(info, support, request, nodes),
         inputs=inputs,
         outputs=outputs,
         processor=info.processor,
-        socs=(str(soc),) if soc else (),
+        socs=(soc,) if soc else (),
         attrs=dict(_attributes(nodes or list(descriptions(request.get("op_desc"))))),
         impl_mode=next((str(mode) for mode in modes if mode), None),
         # Element-wise operators fuse into any other, which then says what the whole is.
@@ -122,6 +130,13 @@ def _foreign(
         pattern=OpPattern.FORMAT_AGNOSTIC if is_agnostic else OpPattern.COMMON,
         is_relocatable=path.removesuffix(".json").endswith("_relocatable"),
     )
+
+
+def _fusion_type(pattern: object) -> FusionType:
+    try:
+        return FusionType.parse(str(pattern))
+    except ArgumentError:
+        return FusionType.UNKNOWN
 
 
 def _name(

@@ -1,5 +1,8 @@
 """DeviceContext: what a device must do, and what is built on that once for all of them."""
 
+# Arrays need NumPy, which is slow to import, so the methods that make them import their module.
+# ruff: noqa: PLC0415
+
 import os
 import re
 import threading
@@ -9,21 +12,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
+from kernel_cache.closing import Closing
 from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, brief
+from kernel_cache.log import logger
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature
 from kernel_cache.runtime.launch_options import LaunchOptions
 from kernel_cache.runtime.memory import DeviceMemory
 from kernel_cache.runtime.stub import Module, Stub
-from kernel_cache.store.report import logger
 
 if TYPE_CHECKING:
     from kernel_cache.runtime.device_array import DeviceView
 
-# Queues a kernel, given its arguments in order as addresses and scalars.
+# Queues a kernel, given its arguments in order: addresses, numbers, and the bytes of structs and vectors.
 Launcher = Callable[[Sequence[Any], LaunchOptions], None]
 
 # The process that first used each kind of device, and every context.
@@ -34,7 +38,7 @@ _live: "weakref.WeakSet[DeviceContext]" = weakref.WeakSet()
 def _renew_locks() -> None:
     """The thread that held one is not in the child."""
     for context in list(_live):
-        context._lock, context._memory_lock = threading.RLock(), threading.RLock()
+        context._lock, context._memory_lock = threading.RLock(), threading.RLock()  # noqa: SLF001 (its own file)
 
 
 os.register_at_fork(after_in_child=_renew_locks)
@@ -42,6 +46,8 @@ os.register_at_fork(after_in_child=_renew_locks)
 
 @dataclass(frozen=True, slots=True)
 class DeviceContextKey:
+    """Names one device, such as `cuda:1`."""
+
     device_name: str
     device_id: int = 0
 
@@ -56,7 +62,7 @@ class DeviceContextKey:
         return f"{self.device_name}:{self.device_id}"
 
 
-class DeviceContext(DeviceMemory):
+class DeviceContext(DeviceMemory, Closing):
     """Memory, streams and binaries of one device.
 
     A device implements the abstract methods. They are called with checked arguments, on an open device, and
@@ -110,6 +116,15 @@ class DeviceContext(DeviceMemory):
     def wait_for_device(self) -> None:
         for stream in (None, *self._streams):
             self.sync_stream(stream)
+
+    def order_streams(self, earlier: Any, later: Any) -> None:
+        """Have what is queued on `later` from now on come after what is on `earlier`. A device may just wait."""
+        if earlier != later:
+            self.wait_for_stream(earlier)
+
+    def hold_until_done(self, stream: Any, held: object) -> None:
+        """Keep an object alive until the work that is now on the stream has ended. A device may just wait."""
+        self.wait_for_stream(stream)
 
     @abstractmethod
     def load_binary(self, pack: KernelPack) -> Any:
@@ -175,7 +190,7 @@ class DeviceContext(DeviceMemory):
         """Open the device, unless it is open. Whatever needs it does so too."""
         if self._opened_by == os.getpid():
             return
-        self._claim_driver()
+        claim_driver(type(self))
         with self._lock:
             if self._opened_by is None:
                 self.open_device()
@@ -237,14 +252,8 @@ class DeviceContext(DeviceMemory):
                     module = self._modules[pack.sha256] = Module(self.load_binary(pack))
                 except DeviceError as error:
                     raise LoadError(str(error)) from error
-                self._release_with(module, partial(self._unload, module.handle))
+                self.release_with(module, partial(self._unload, module.handle))
             return module
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key}>"
@@ -252,33 +261,21 @@ class DeviceContext(DeviceMemory):
     def __str__(self) -> str:
         return str(self.key)
 
-    @classmethod
-    def _claim_driver(cls) -> None:
-        if not cls.shares_host_memory and _driver_owners.setdefault(cls, os.getpid()) != os.getpid():
-            raise DeviceError("this device's driver was used before a fork, which drivers do not survive; use 'spawn'")
+    # The next three serve the rest of kcache. They are not in the manual, and so not promised.
 
-    def _bind(
-        self,
-        stub: Stub,
-        signature: Signature | None,
-        values: Sequence[Any],
-        options: LaunchOptions,
-        fills: Sequence[Callable[[], object]],
-    ) -> Callable[[], object]:
-        """The fills and then the launch, with the checks that can only be made then."""
-        launch, is_stream_ours = self.bind_launch(stub, signature, values, options), options.stream in self._streams
+    def owns_stream(self, stream: Any) -> bool:
+        """Whether the stream came from `create_stream`, and is not destroyed."""
+        return stream in self._streams
 
-        def run() -> None:
+    def allocate_for(self, holder: object, size: int) -> int:
+        """Return the address of memory that is freed when `holder` is dropped, and not by `close`."""
+        with self._lock:
             self.initialize()
-            if is_stream_ours and options.stream not in self._streams:
-                raise ArgumentError(f"its stream on {self.key} has been destroyed")
-            for fill in fills:
-                fill()
-            launch()
+            addr = self.allocate_memory(self.aligned_size(size))
+            self.release_with(holder, partial(self.free_memory, addr))
+        return addr
 
-        return launch if self.shares_host_memory and not fills else run
-
-    def _release_with(self, holder: object, release: Callable[[], None]) -> None:
+    def release_with(self, holder: object, release: Callable[[], None]) -> None:
         """Keep the device open until `holder` is dropped, and call `release` then."""
         with self._memory_lock:
             self._holders += 1
@@ -316,3 +313,8 @@ class DeviceContext(DeviceMemory):
             present = {0: "none", 1: f"only {name}:0"}.get(count, f"{name}:0 to {name}:{count - 1}")
             raise DeviceError(f"there is no device {self.key}; this machine has {present}")
         return self.key.device_id
+
+
+def claim_driver(kind: type[DeviceContext]) -> None:
+    if not kind.shares_host_memory and _driver_owners.setdefault(kind, os.getpid()) != os.getpid():
+        raise DeviceError("this device's driver was used before a fork, which drivers do not survive; use 'spawn'")

@@ -1,17 +1,22 @@
-"""Reading where a DLPack tensor lies. NumPy does this for host tensors only."""
+"""Reading and writing DLPack's description of a tensor. NumPy does that only for its own dtypes, on the host."""
 
 import ctypes
 from typing import Any
+
+from kernel_cache.pack.dtypes import FLOAT8_DTYPES
 
 HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 CUDA, OPENCL, EXTENSION, CUDA_MANAGED = 2, 4, 12, 13
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_NAMED = dict(enumerate(("bool", *FLOAT8_DTYPES), 6))
+_IMMUTABLE_PACKAGES = ("jax", "jaxlib", "tensorflow")
 _READ_ONLY = 1
 
 
 class Tensor(ctypes.Structure):
+    """DLPack's `DLTensor`."""
+
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),
@@ -27,11 +32,18 @@ class Tensor(ctypes.Structure):
 
     @property
     def dtype(self) -> str:
-        name = "bool" if self.code == _BOOL else f"{_KINDS.get(self.code, f'code {self.code}, bits ')}{self.bits}"
+        name = _NAMED.get(self.code) or f"{_KINDS.get(self.code, f'code {self.code}, bits ')}{self.bits}"
         return name if self.lanes == 1 else f"{name}x{self.lanes}"
+
+    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+        """Return its shape, and its strides in bytes unless it is C-contiguous."""
+        strides = tuple(step * self.bits // 8 for step in self.strides[: self.rank]) if self.strides else None
+        return tuple(self.shape[: self.rank]) if self.rank else (), strides
 
 
 class _Versioned(ctypes.Structure):
+    """DLPack's `DLManagedTensorVersioned`."""
+
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("manager", ctypes.c_void_p),
@@ -52,14 +64,37 @@ def borrow(array: Any, stream: int | None) -> tuple[object, Tensor, bool]:
 
     The capsule is not marked as used, so it still lets go of the tensor when it is dropped.
     """
+    options = {} if stream is None else {"stream": stream}
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+        capsule = array.__dlpack__(**options, max_version=(1, 0))
     except TypeError:  # a producer from before versions
-        capsule = array.__dlpack__(stream=stream)
+        capsule = array.__dlpack__(**options)
+    tensor, is_writable = _tensor_in(capsule)
+    return capsule, tensor, is_writable and not is_immutable(array)
+
+
+def is_immutable(array: object) -> bool:
+    """JAX's and TensorFlow's arrays must never change, though their capsules do not say so."""
+    return type(array).__module__.partition(".")[0] in _IMMUTABLE_PACKAGES
+
+
+def is_versioned(capsule: object) -> bool:
+    return bool(_name_of(capsule) != b"dltensor")
+
+
+def relabel(capsule: object, device: tuple[int, int], dtype: str) -> None:
+    """Change what a capsule says of its tensor, to a dtype of the same size."""
+    tensor = _tensor_in(capsule)[0]
+    tensor.device_type, tensor.device_id = device
+    codes = {name: code for code, name in (_KINDS | _NAMED).items()}
+    tensor.code = codes[dtype if dtype in codes else dtype.rstrip("0123456789")]
+
+
+def _tensor_in(capsule: object) -> tuple[Tensor, bool]:
     name = _name_of(capsule)
     if name == b"dltensor":
-        return capsule, Tensor.from_address(_pointer_of(capsule, name)), True
+        return Tensor.from_address(_pointer_of(capsule, name)), True
     managed = _Versioned.from_address(_pointer_of(capsule, b"dltensor_versioned"))
     if managed.version[0] != 1:
         raise BufferError(f"it has DLPack version {managed.version[0]}, and kcache reads 1")
-    return capsule, managed.tensor, not managed.flags & _READ_ONLY
+    return managed.tensor, not managed.flags & _READ_ONLY

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from math import prod
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief, suggestion
 from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.sizes import evaluate, names_in
 from kernel_cache.source.options import byte_count, launch_size
 
 
@@ -22,10 +22,12 @@ class LaunchOptions:
     shared_memory: Any = 0
     block_dim: int = 1
     tiling: bytes | None = None
+    schedule_mode: int = 0
 
     @classmethod
     def of(cls, info: KernelJsonInfo) -> "LaunchOptions":
-        return cls(None, *info.launch_sizes, info.shared_memory, info.block_dim)
+        shared_memory = info.shared_memory or info.ascend.local_memory
+        return cls(None, *info.launch_sizes, shared_memory, info.block_dim, None, info.ascend.schedule_mode)
 
     def changed(self, options: Mapping[str, Any], signature: Signature | None) -> "LaunchOptions":
         checked = {}
@@ -37,6 +39,10 @@ class LaunchOptions:
             elif name == "block_dim":
                 if not hasattr(value, "__index__") or value < 1:
                     raise ArgumentError(f"block_dim: {brief(value)} is not a positive number")
+                value = int(value)
+            elif name == "schedule_mode":
+                if value not in (0, 1):
+                    raise ArgumentError(f"schedule_mode: {brief(value)} is neither 0 nor 1")
                 value = int(value)
             elif name == "tiling":
                 try:
@@ -50,13 +56,17 @@ class LaunchOptions:
             checked[name] = value
         return replace(self, **checked) if checked else self
 
+    def names(self) -> set[str]:
+        """Return the arguments and symbols that its sizes are written in."""
+        sizes = (*self.global_size, *self.local_size, self.shared_memory)
+        return {name for size in sizes for name in names_in(size)}
+
     def resolved(self, sizes: Mapping[str, Any], stream: Any) -> "LaunchOptions":
-        """With the value in `sizes` for each name."""
+        """Return the options with this stream, and with each size worked out from the values in `sizes`."""
 
         def number(size: int | str, what: str, least: int) -> int:
-            factors: list[Any] = [int(each) if each.isdecimal() else sizes.get(each) for each in str(size).split("*")]
-            # Of a product, one factor that is too small is the one to blame.
-            value = None if None in factors else min(factors) if min(factors) < 0 else prod(factors)
+            names = names_in(size)
+            value = evaluate(size, sizes) if all(isinstance(sizes.get(name), int) for name in names) else None
             if value is None or value < least:
                 cause = "is not among its args" if value is None else f"is {value}"
                 raise ArgumentError(f"{what} needs numbers from {least} up, and {brief(size)} {cause}")
@@ -68,7 +78,9 @@ class LaunchOptions:
             items, group = (each + [1] * (max(len(items), len(group)) - len(each)) for each in (items, group))
             items = [-(-count // size) * size for count, size in zip(items, group, strict=True)]
         shared_memory = number(self.shared_memory, "shared_memory", 0)
-        return LaunchOptions(stream, tuple(items), tuple(group), shared_memory, self.block_dim, self.tiling)
+        return replace(
+            self, stream=stream, global_size=tuple(items), local_size=tuple(group), shared_memory=shared_memory
+        )
 
     def has_work(self) -> bool:
         """For a device that launches a grid: whether it has any items."""

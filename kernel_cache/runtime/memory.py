@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_cache.errors import ArgumentError, brief
 
@@ -23,6 +23,13 @@ class Address:
     def is_freed(self) -> bool:
         """Known only of one that kcache allocated."""
         return self._block is not None and self.addr not in self._block.parts
+
+
+class TensorList(NamedTuple):
+    """Several tensors that a kernel takes as one argument."""
+
+    addrs: list[int]
+    shapes: list[tuple[int, ...]]
 
 
 @dataclass(slots=True)

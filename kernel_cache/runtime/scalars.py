@@ -2,13 +2,20 @@
 
 import operator
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import isnan
 from numbers import Real
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief
-from kernel_cache.pack.signature import INTEGER_RANGES, ITEM_SIZES, Argument, Signature, dense_strides
+from kernel_cache.pack.argument import Argument
+from kernel_cache.pack.dtypes import INTEGER_RANGES, ITEM_SIZES, SCALAR_DTYPES
+from kernel_cache.pack.enums import Processor
+from kernel_cache.pack.signature import Signature, dense_strides
+from kernel_cache.pack.value_types import parse_value_type
+from kernel_cache.runtime.by_value import CheckedValue, layout_of, numbers_in
 
+_BFLOAT16_NAN = 0x7FC0
 STRUCT_CODES = {
     **dict(zip(("int8", "int16", "int32", "int64"), "bhiq", strict=True)),
     **dict(zip(("uint8", "uint16", "uint32", "uint64"), "BHIQ", strict=True)),
@@ -16,9 +23,12 @@ STRUCT_CODES = {
 }
 
 
-def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[str, int]) -> dict[str, int | float]:
-    """The value of each scalar, from `given` or the sizes in `symbols`. Sizes that are given are added there."""
-    values: dict[str, int | float] = {}
+def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[str, int]) -> dict[str, Any]:
+    """Return the value of each scalar, from `given` or `symbols`, and the bytes of each local memory.
+
+    Sizes that are given are added to `symbols`.
+    """
+    values: dict[str, Any] = {}
     for argument in signature.scalars:
         name = argument.name
         if name not in given and name not in symbols:
@@ -29,7 +39,7 @@ def bind_scalars(signature: Signature, given: Mapping[str, Any], symbols: dict[s
                 raise ArgumentError(f"argument {name!r} is a size, and cannot be {value}")
             if symbols.setdefault(name, int(value)) != value:
                 raise ArgumentError(f"argument {name!r} is {value}, but the inputs' shapes give {symbols[name]}")
-    return values
+    return values | {each.name: each.bytes_for(symbols) for each in signature.locals}
 
 
 def component_value(
@@ -44,16 +54,37 @@ def component_value(
     _, kind, axis = argument.component
     item_size = ITEM_SIZES[tensor.dtype]
     if axis is None:
-        return checked_scalar(argument, offset // item_size)
-    if kind == "dim":
-        return checked_scalar(argument, shape[axis])
-    if strides is None:
-        return checked_scalar(argument, dense_strides(shape)[axis])
-    return checked_scalar(argument, strides[axis] // item_size)
+        value = offset // item_size
+    elif kind == "dim":
+        value = shape[axis]
+    else:
+        value = dense_strides(shape)[axis] if strides is None else strides[axis] // item_size
+    return _checked_number(argument.name, argument.dtype, value)
 
 
-def checked_scalar(argument: Argument, value: Any) -> int | float:
-    name, dtype = argument.name, argument.dtype
+def checked_scalar(argument: Argument, value: Any) -> Any:
+    """Return a number, or for an argument that `is_packed`, a CheckedValue."""
+    if argument.dtype in SCALAR_DTYPES:
+        return _checked_number(argument.name, argument.dtype, value)
+    if isinstance(value, CheckedValue):
+        return value
+    numbers = numbers_in(argument.name, parse_value_type(argument.dtype), value)
+    return CheckedValue(_bytes_of(dtype, _checked_number(name, dtype, number)) for name, dtype, number in numbers)
+
+
+def bfloat16_bits(number: float) -> int:
+    """Return the upper half of the number as a float32, rounded to the nearest even."""
+    bits: int = struct.unpack("I", struct.pack("f", number))[0]
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+def _bytes_of(dtype: str, number: int | float) -> bytes:
+    if dtype != "bfloat16":
+        return struct.pack(STRUCT_CODES[dtype], number)
+    return struct.pack("H", _BFLOAT16_NAN if isnan(number) else bfloat16_bits(number))
+
+
+def _checked_number(name: str, dtype: str, value: Any) -> int | float:
     if dtype in INTEGER_RANGES:
         try:
             number = operator.index(value)
@@ -69,7 +100,7 @@ def checked_scalar(argument: Argument, value: Any) -> int | float:
     if type(value) is not float and not isinstance(value, Real):
         raise ArgumentError(f"argument {name!r} must be a number, not {_kind(value)}")
     try:
-        struct.pack("<f" if dtype == "float32" else "<d", float(value))
+        struct.pack("<" + STRUCT_CODES.get(dtype, "f"), float(value))
         return float(value)
     except OverflowError:
         raise ArgumentError(f"argument {name!r} does not fit {dtype}") from None
@@ -79,8 +110,18 @@ def _kind(value: Any) -> str:
     return "an array" if getattr(value, "ndim", 0) else brief(value)
 
 
-def argument_formats(signature: Signature | None, count: int) -> list[str]:
-    """The `struct` code of each argument as a device takes it. Without a signature, all are addresses."""
-    if signature is None:
-        return ["Q"] * count
-    return ["Q" if each.direction else STRUCT_CODES[each.dtype] for each in signature.arguments]
+def argument_formats(signature: Signature | None, count: int, processor: Processor) -> list[str]:
+    """Return the `struct` format of each argument as a device takes it. Without a signature, all are addresses."""
+
+    def format_of(argument: Argument) -> str:
+        if not argument.is_packed:
+            return "Q" if argument.direction or argument.storage == "local" else STRUCT_CODES[argument.dtype]
+        layout = layout_of(argument, processor)
+        return f"0{STRUCT_CODES[f'uint{8 * min(layout.alignment, 8)}']}{layout.size}s"  # a count of 0 only aligns
+
+    return ["Q"] * count if signature is None else list(map(format_of, signature.arguments))
+
+
+def slot_format(codes: Sequence[str]) -> str:
+    """Return the `struct` format that starts each argument at a multiple of 8 bytes."""
+    return "".join(f"{code}0Q" for code in codes)

@@ -1,12 +1,15 @@
 """A kernel's operands. A line of `args` is the short way to write a tensor or a scalar."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import isfinite, prod
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief
-from kernel_cache.pack.signature import INTEGER_RANGES, SCALAR_DTYPES, Argument, dtype_name, parse_argument
+from kernel_cache.pack.argument import Argument, parse_argument
+from kernel_cache.pack.dtypes import INTEGER_RANGES, SCALAR_DTYPES
+from kernel_cache.pack.signature import dtype_name
 from kernel_cache.source.options import IDENTIFIER
 
 MAX_TILE_VALUES = 1024
@@ -22,9 +25,8 @@ class TensorOperand(Argument):
         if storage not in ("buffer", "image"):
             raise ArgumentError(f"{_named(name)}: storage is 'buffer' or 'image', not {brief(storage)}")
         sizes = ", ".join(map(str, _shape(name, shape)))
-        parsed = parse_argument(
-            f"{direction} {_named(name)}: {dtype_name(dtype)}[{sizes}]{' image' * (storage == 'image')}"
-        )
+        ending = " image" if storage == "image" else ""
+        parsed = parse_argument(f"{direction} {_named(name)}: {dtype_name(dtype)}[{sizes}]{ending}")
         Argument.__init__(self, name, parsed.direction, parsed.dtype, parsed.shape, storage)
 
 
@@ -33,7 +35,8 @@ class ScalarOperand(Argument):
     """A number that the caller passes, unless it is named like a size of an input."""
 
     def __init__(self, name: str, dtype: Any) -> None:
-        Argument.__init__(self, name, None, parse_argument(f"{_named(name)}: {dtype_name(dtype)}").dtype)
+        spelt = dtype if str(dtype).startswith("struct") else dtype_name(dtype)  # the names of fields keep their case
+        Argument.__init__(self, name, None, parse_argument(f"{_named(name)}: {spelt}").dtype)
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -66,7 +69,7 @@ class KernelArgument:
     """One parameter of the kernel's function.
 
     `kind` is a tensor's storage (`buffer` or `image`), one of its components (`offset`, `stride` or `dim`, with its
-    `axis`), or `scalar`. `id` numbers the tensors from 0, in the order of their registration.
+    `axis`), `scalar` or `local`. `id` numbers the tensors from 0, in the order of their registration.
     """
 
     name: str
@@ -77,6 +80,8 @@ class KernelArgument:
 
 
 def operand_of(argument: Argument) -> TensorOperand | ScalarOperand:
+    if argument.storage == "local":
+        raise ArgumentError(f"'{argument}': local memory is no operand; a body can use a TileOperand")
     if argument.direction is None:
         return ScalarOperand(argument.name, argument.dtype)
     return TensorOperand(argument.name, argument.dtype, argument.shape, argument.direction, argument.storage)
@@ -88,9 +93,13 @@ def kernel_arguments(arguments: Iterable[Argument]) -> list[KernelArgument]:
     return [
         KernelArgument(each.name, part.kind, part.tensor, ids[part.tensor], part.axis)
         if (part := each.component)
-        else KernelArgument(each.name, each.storage if each.direction else "scalar", each.name, ids.get(each.name))
+        else KernelArgument(each.name, _kind_of(each), each.name, ids.get(each.name))
         for each in arguments
     ]
+
+
+def _kind_of(argument: Argument) -> str:
+    return argument.storage if argument.direction or argument.storage == "local" else "scalar"
 
 
 def _named(name: object) -> str:
@@ -101,7 +110,7 @@ def _named(name: object) -> str:
 
 def _shape(name: str, shape: object) -> tuple[Any, ...]:
     sizes = None if isinstance(shape, (str, bytes)) or not isinstance(shape, Iterable) else tuple(shape)
-    if sizes is None or any(not hasattr(size, "__index__") and not IDENTIFIER.fullmatch(str(size)) for size in sizes):
+    if sizes is None or not all(hasattr(size, "__index__") or re.fullmatch(r"[^][,]+", str(size)) for size in sizes):
         raise ArgumentError(f"{_named(name)}: a shape is a list of numbers and symbols, not {brief(shape)}")
     return sizes
 

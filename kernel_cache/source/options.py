@@ -4,23 +4,31 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from kernel_cache.errors import ArgumentError, brief, suggestion
+from kernel_cache.errors import ArgumentError, blaming, brief, suggestion
+from kernel_cache.pack.dtypes import INTEGER_RANGES
 from kernel_cache.pack.enums import OpPattern
 from kernel_cache.pack.names import is_suffix
-from kernel_cache.pack.signature import INTEGER_RANGES, Signature
+from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.sizes import names_in, parse_size
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_CUDA_OUTPUTS = ("cubin", "fatbin", "ptx")
 
 
 def text(value: object, what: str) -> str:
     checked = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(checked, str) or not checked or "\0" in checked:
         raise ArgumentError(f"{what}: expected text, not {brief(value)}")
+    if not checked.isascii() and sys.getfilesystemencoding() != "utf-8":
+        with suppress(UnicodeEncodeError):
+            os.fsencode(checked)
+            return checked
+        # This locale has no such letter, and a file that has it in its name was made under UTF-8.
+        return os.fsdecode(checked.encode(errors="surrogateescape"))
     return checked
 
 
@@ -59,8 +67,11 @@ def defines(given: object) -> tuple[tuple[str, str], ...]:
 
 
 def launch_size(given: object, what: str, signature: Signature | None, least: int = 1) -> tuple[int | str, ...]:
-    """Up to three dimensions, each a number, or the name of a symbol or an integer scalar in `args`."""
-    sizes = [int(size) if isinstance(size, str) and size.isdecimal() else size for size in items(given, what)]
+    """Up to three dimensions, each a number, or written in the symbols and the integer scalars of `args`."""
+    sizes = items(given, what)
+    if sizes:
+        with blaming(what):
+            sizes = [parse_size(size) if isinstance(size, str) else size for size in sizes]
     if len(sizes) > 3:
         raise ArgumentError(f"{what}: has {len(sizes)} dimensions, and a launch has at most 3")
     checked: list[int | str] = []
@@ -68,10 +79,9 @@ def launch_size(given: object, what: str, signature: Signature | None, least: in
         if isinstance(size, str):
             scalars = [each.name for each in signature.scalars if each.dtype in INTEGER_RANGES] if signature else []
             known = {*scalars, *(signature.symbols if signature else ())}
-            # A product, such as `m*n*4`.
-            if not all(factor in known or factor.isdecimal() for factor in size.split("*")):
+            if name := min(names_in(size) - known, default=None):
                 raise ArgumentError(
-                    f"{what}: {brief(size)} is not a size or an integer in args{suggestion(size, known)}"
+                    f"{what}: {brief(name)} is not a size or an integer in args{suggestion(name, known)}"
                 )
             checked.append(size)
         elif hasattr(size, "__index__") and type(size) is not bool and least <= size.__index__() < 1 << 63:
@@ -87,16 +97,12 @@ def byte_count(given: object, what: str, signature: Signature | None) -> int | s
 
 def cleared(given: object, signature: Signature | None) -> tuple[str, ...]:
     names = texts(given, "clear")
-    known = (
-        [each.name for each in signature.outputs + signature.workspaces if each.storage == "buffer"]
-        if signature
-        else []
-    )
+    written = signature.outputs + signature.workspaces if signature else ()
+    known = [each.name for each in written if each.storage == "buffer"]
     for name in names:
         if name not in known:
-            raise ArgumentError(
-                f"clear: {brief(name)} is not an 'out' or 'work' tensor in args{suggestion(name, known)}"
-            )
+            hint = suggestion(name, known)
+            raise ArgumentError(f"clear: {brief(name)} is not an 'out' or 'work' tensor in args{hint}")
     return tuple(sorted(set(names)))
 
 
@@ -107,9 +113,8 @@ def operator(op: object, pattern: Any, formats: Any, attrs: Any, signature: Sign
     tensors = [each.name for each in signature.inputs + signature.outputs] if signature else []
     for name in formats:
         if name not in tensors:
-            raise ArgumentError(
-                f"formats: {brief(name)} is not an input or output in args{suggestion(str(name), tensors)}"
-            )
+            hint = suggestion(str(name), tensors)
+            raise ArgumentError(f"formats: {brief(name)} is not an input or output in args{hint}")
     try:
         values = json.loads(json.dumps(dict(attrs), sort_keys=True)) if attrs else None
     except (TypeError, ValueError, RecursionError) as error:
@@ -128,31 +133,6 @@ def settled(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return list(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) else value
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise ArgumentError(f"{name}: {error}") from None
-
-
-def cuda_target(archs: tuple[str, ...], output: object, *, is_nvrtc: bool) -> tuple[tuple[str, ...], str]:
-    """The architectures in order, and the kind of binary to make for them."""
-    for arch in archs:
-        if not re.fullmatch(r"(sm|compute)_[0-9]{2,3}[a-z]?", arch):
-            raise ArgumentError(f"arch: {brief(arch)} is not an architecture such as sm_90 or compute_80")
-    archs = tuple(sorted(set(archs)))
-    natural = "fatbin" if len(archs) > 1 else "ptx" if archs[0].startswith("compute") else "cubin"
-    kind = natural if output is None else text(output, "output").lower()
-    if kind not in _CUDA_OUTPUTS:
-        raise ArgumentError(f"output: {brief(output)} is not one of {', '.join(_CUDA_OUTPUTS)}")
-    if kind == "fatbin" and is_nvrtc:
-        raise ArgumentError("arch: NVRTC builds a cubin or PTX for one architecture; use nvcc for a fatbin")
-    if kind not in (natural, "fatbin") and (kind, natural) != ("ptx", "cubin"):
-        raise ArgumentError(f"output: {', '.join(archs)} cannot be built as one {kind}")
-    return archs, kind
 
 
 def outputs(given: object, name: str) -> tuple[str, ...]:

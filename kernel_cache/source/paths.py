@@ -4,6 +4,8 @@ import os
 
 
 class Paths:
+    """Turns the paths that a user gave into paths from the project's root."""
+
     def __init__(self, source: str, root: str | os.PathLike[str] | None) -> None:
         self.start = os.path.abspath(root or ".")
         self.root = os.path.realpath(os.path.join(self.start, os.path.dirname(source))) if root is None else self.start

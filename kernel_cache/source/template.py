@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from kernel_cache.errors import ArgumentError, suggestion
 
 _SINGLE = ("name", "entry", "source", "output", "outdir", "depfile")
-_LISTS = ("inputs", "flags", "defines", "include_dirs", "arch")
+_LISTS = ("sources", "inputs", "flags", "defines", "include_dirs", "arch")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 
 

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kernel_cache.errors import ArgumentError
-from kernel_cache.pack.signature import Argument, Component, Signature
+from kernel_cache.pack.argument import Argument, Component
+from kernel_cache.pack.signature import Signature
+from kernel_cache.pack.sizes import Size, evaluate, name_given_by, names_in, product
 from kernel_cache.source.operands import Operand, TileOperand
 
 _INTEGERS = {"int8": "char", "int16": "short", "int32": "int", "int64": "long"}
@@ -22,6 +24,15 @@ _TYPES = {
     "bool": "unsigned char",
 }
 _HALF = {"c": "_Float16", "opencl": "half", "cuda": "__half"}
+# Only CUDA has the type, so a body computes in float. Narrowing rounds to the nearest even, and keeps a NaN one.
+_BFLOAT16 = """typedef union { unsigned kc_bits; float kc_number; } kc_float;
+FUNCTION float kc_widen(unsigned short kc_x) {
+    kc_float kc_y; kc_y.kc_bits = (unsigned)kc_x << 16; return kc_y.kc_number;
+}
+FUNCTION unsigned short kc_narrow(float kc_x) {
+    kc_float kc_y; kc_y.kc_number = kc_x;
+    return kc_x != kc_x ? 0x7fc0 : (kc_y.kc_bits + 0x7fff + (kc_y.kc_bits >> 16 & 1)) >> 16;
+}"""
 _IMAGE_KINDS = {"float32": "f", "float16": "f", "int32": "i", "uint32": "ui"}
 _GROUP_SIZES = {"opencl": 64, "cuda": 256}
 _RESERVED = re.compile(
@@ -33,55 +44,17 @@ _RESERVED = re.compile(
     r"|virtual|xor|blockDim|blockIdx|gridDim|threadIdx|main"
 )
 # A kernel may have such a name, but its function cannot.
-_LIBRARY_FUNCTIONS = frozenset(
-    (
-        *dir(math),
-        *[
-            "abs",
-            "min",
-            "max",
-            "round",
-            "rint",
-            "fmax",
-            "fmin",
-            "rsqrt",
-            "sign",
-            "clamp",
-            "mix",
-            "step",
-            "dot",
-            "cross",
-            "select",
-            "shuffle",
-            "normalize",
-            "length",
-        ],
-        *[
-            "distance",
-            "any",
-            "all",
-            "mad",
-            "fma",
-            "tgamma",
-            "y0",
-            "y1",
-            "j0",
-            "j1",
-            "div",
-            "index",
-            "conj",
-            "norm",
-            "norm3d",
-            "rand",
-            "free",
-        ],
-    )
+_LIBRARY_FUNCTIONS = re.compile(
+    "abs|min|max|round|rint|fmax|fmin|rsqrt|sign|clamp|mix|step|dot|cross|select|shuffle|normalize|length|distance"
+    "|any|all|mad|fma|tgamma|y0|y1|j0|j1|div|index|conj|norm|norm3d|rand|free|" + "|".join(dir(math))
 )
 _COMMENT_OR_STRING = re.compile(r"//[^\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class Written:
+    """The source that was written around a body, and how to launch it."""
+
     text: str
     entry: str
     args: tuple[str, ...]
@@ -97,14 +70,13 @@ def check_names(operands: Sequence[Operand]) -> None:
     for tensor in tensors:
         derived = [*(part.name for part in _components(tensor)), f"{tensor.name}_type", f"{tensor.name}_write"]
         meanings += [(name, f"a part of {tensor.name!r}") for name in derived]
-    symbols = {size for tensor in tensors for size in tensor.shape if isinstance(size, str)}
+    symbols = {name for tensor in tensors for size in tensor.shape for name in names_in(size)}
     meanings += [(symbol, "a size") for symbol in sorted(symbols - scalars)]
     seen: dict[str, str] = {}
     for name, meaning in meanings:
         if _RESERVED.fullmatch(name) or name in ("min", "max", "abs"):
-            raise ArgumentError(
-                f"{name!r} cannot name {meaning.removesuffix(f' {name!r}')}: C, OpenCL, CUDA or kcache reserves it"
-            )
+            owner = meaning.removesuffix(f" {name!r}")
+            raise ArgumentError(f"{name!r} cannot name {owner}: C, OpenCL, CUDA or kcache reserves it")
         if name in seen:
             cause = "is registered twice" if seen[name] == meaning else f"names both {seen[name]} and {meaning}"
             raise ArgumentError(f"{name!r} {cause}")
@@ -122,11 +94,13 @@ def write_kernel(
 
 
 class _Writer:
+    """Writes one kernel's source, in C, OpenCL C or CUDA."""
+
     def __init__(
         self, name: str, language: str, operands: Sequence[Operand], body: str, items: Sequence[int | str], macros: str
     ) -> None:
         self._name = name
-        self._entry_name = f"{name}_kernel" if name in _LIBRARY_FUNCTIONS else name
+        self._entry_name = f"{name}_kernel" if _LIBRARY_FUNCTIONS.fullmatch(name) else name
         self._language = language
         self._body = re.sub(r"\r\n?", "\n", body.removeprefix("\ufeff"))
         self._tiles = [each for each in operands if isinstance(each, TileOperand)]
@@ -138,28 +112,29 @@ class _Writer:
         self._items = tuple(items or written[0].shape)
         code = _COMMENT_OR_STRING.sub(" ", f"{self._body}\n{macros}")
         self._words = {*re.findall(r"\w+", code), *re.findall(r"\w+", " ".join(map(str, self._items)))}
-        self._indexed = {word.removesuffix("_write") for word in re.findall(r"(\w+)\s*\(", code)}
-        self._indexed |= set(re.findall(r"(\w+)\s*\(", code))
+        called = set(re.findall(r"(\w+)\s*\(", code))
+        self._indexed = called | {word.removesuffix("_write") for word in called}
         for name in (each.name for each in self._tensors if each.name in self._indexed):
             if re.search(rf"(?<![\w.]){name}\s*[\[+]", code) and f"{name}_offset" not in self._words:
                 raise ArgumentError(
                     f"its body has {name}(…), which takes any view, and {name}[…] with no {name}_offset"
                 )
         # Each size that is used, and is no scalar, is read from the first tensor that has it.
-        self._sizes: dict[str, Argument] = {}
+        self._sizes: dict[str, tuple[Argument, Size]] = {}
         for tensor in self._tensors:
             for size, dimension in zip(tensor.shape, _components(tensor)[1 + len(tensor.shape) :], strict=True):
-                if isinstance(size, str) and size in self._words - {each.name for each in self._operands}:
-                    self._sizes.setdefault(size, dimension)
+                symbol = name_given_by(size)
+                if symbol is not None and symbol in self._words - {each.name for each in self._operands}:
+                    self._sizes.setdefault(symbol, (dimension, size))
 
     def write(self) -> Written:
         arguments = list(self._arguments())
         signature = Signature(map(str, arguments))
         parameters = [self._parameter(each) for each in arguments]
         indices = [f"gid{axis}" for axis in range(len(self._items))]
-        sizes = [f"const long {size} = {dimension.name}; (void){size};" for size, dimension in self._sizes.items()]
+        sizes = [f"const long {name} = {_solved(name, *each)}; (void){name};" for name, each in self._sizes.items()]
         call = f"kc_body({', '.join([*(each.name for each in arguments), *indices])});"
-        inline = "static inline" + " __device__" * (self._language == "cuda")
+        inline = "static inline __device__" if self._language == "cuda" else "static inline"
         inner = ", ".join([*parameters, *(f"const long {each}" for each in indices)])
         lines = [
             *self._prelude(),
@@ -174,21 +149,22 @@ class _Writer:
             "}",
             *self._entry(", ".join(parameters), sizes, call),
         ]
+        text = "\n".join(lines) + "\n"
         if self._language == "c":
-            return Written("\n".join(lines) + "\n", self._entry_name, tuple(signature.texts), (), ())
+            return Written(text, self._entry_name, tuple(signature.texts), (), ())
         count = math.prod(size for size in self._items if isinstance(size, int))
         factors = [size for size in self._items if isinstance(size, str)]
-        total = "*".join(factors + [str(count)] * (count != 1)) if factors else count
-        return Written(
-            "\n".join(lines) + "\n", self._entry_name, tuple(signature.texts), (total,), (_GROUP_SIZES[self._language],)
-        )
+        total = product(factors if count == 1 else [*factors, count]) if factors else count
+        return Written(text, self._entry_name, tuple(signature.texts), (total,), (_GROUP_SIZES[self._language],))
 
     def _arguments(self) -> Iterator[Argument]:
         for operand in self._operands:
             yield operand
             for part in _components(operand) if operand.direction else ():
                 is_place = part.component is not None and part.component.kind != "dim"
-                is_needed = part in self._sizes.values() or (is_place and operand.name in self._indexed)
+                is_needed = any(part == each for each, _ in self._sizes.values()) or (
+                    is_place and operand.name in self._indexed
+                )
                 if (is_needed or part.name in self._words) and not (is_place and operand.storage == "image"):
                     yield part
 
@@ -205,22 +181,25 @@ class _Writer:
             return f"{'read' if argument.direction == 'in' else 'write'}_only image2d_t {argument.name}"
         if not argument.direction:
             return f"const {self._type(argument.dtype, argument.name)} {argument.name}"
-        start = "global " * (self._language == "opencl") + "const " * (argument.direction == "in")
-        return f"{start}{argument.name}_type *{argument.name}"
+        start = ("global " if self._language == "opencl" else "") + ("const " if argument.direction == "in" else "")
+        item = "unsigned short" if argument.dtype == "bfloat16" else f"{argument.name}_type"
+        return f"{start}{item} *{argument.name}"
 
     def _prelude(self) -> Iterator[str]:
-        has_half = any(each.dtype == "float16" and each.storage == "buffer" for each in self._tensors)
+        has_half = any(each.dtype == "float16" and each.storage == "buffer" for each in self._operands)
         if self._language == "c":
             yield from ("#include <stdbool.h>", "#include <tgmath.h>", "#undef I", "#undef complex")
             yield '#pragma GCC diagnostic error "-Wimplicit-function-declaration"'
         elif self._language == "cuda":
-            yield from ["#include <cuda_fp16.h>"] * has_half
+            if has_half:
+                yield "#include <cuda_fp16.h>"
             yield from ("#ifndef INFINITY", "#define INFINITY __int_as_float(0x7f800000)", "#endif")
         elif has_half:
             yield "#pragma OPENCL EXTENSION cl_khr_fp16 : enable"
-        yield from (
-            f"#undef {name}" for name in ("min", "max", "abs", *(each.name for each in (*self._operands, *self._tiles)))
-        )
+        if any(each.dtype == "bfloat16" for each in self._tensors):
+            yield _BFLOAT16.replace("FUNCTION", "static __device__" if self._language == "cuda" else "static")
+        names = (each.name for each in (*self._operands, *self._tiles))
+        yield from (f"#undef {name}" for name in ("min", "max", "abs", *names))
         # The languages' own differ in which types they take, and in what they do with a mix.
         yield from ("#define min(x, y) ((x) < (y) ? (x) : (y))", "#define max(x, y) ((x) > (y) ? (x) : (y))")
         yield "#define abs(x) ((x) < 0 ? -(x) : (x) + 0)"
@@ -230,13 +209,17 @@ class _Writer:
         if tensor.storage == "image":
             kind, is_vector = _IMAGE_KINDS[tensor.dtype], len(tensor.shape) == 3
             item, place = {"f": "float", "i": "int", "ui": "uint"}[kind], "(int2)((int)(kc_1), (int)(kc_0))"
-            yield f"typedef {item}{'4' * is_vector} {name}_type;"
+            yield f"typedef {item}{'4' if is_vector else ''} {name}_type;"
             yield f"#define {name}(kc_0, kc_1) (read_image{kind}({name}, {place}){'' if is_vector else '.x'})"
             yield f"#define {name}_write(kc_0, kc_1, kc_value) write_image{kind}({name}, {place}, ({item}4)(kc_value))"
             return
-        place = " + ".join(
-            [f"{name}_offset", *(f"({each}) * {name}_stride{axis}" for axis, each in enumerate(indices))]
-        )
+        steps = (f"({each}) * {name}_stride{axis}" for axis, each in enumerate(indices))
+        place = " + ".join([f"{name}_offset", *steps])
+        if tensor.dtype == "bfloat16":
+            yield f"typedef float {name}_type;"
+            yield f"#define {name}({', '.join(indices)}) kc_widen({name}[{place}])"
+            yield f"#define {name}_write({', '.join([*indices, 'kc_value'])}) ({name}[{place}] = kc_narrow(kc_value))"
+            return
         yield f"typedef {self._type(tensor.dtype, name)} {name}_type;"
         yield f"#define {name}({', '.join(indices)}) {name}[{place}]"
         yield f"#define {name}_write({', '.join([*indices, 'kc_value'])}) ({name}[{place}] = (kc_value))"
@@ -253,7 +236,7 @@ class _Writer:
     def _entry(self, parameters: str, sizes: Iterable[str], call: str) -> Iterator[str]:
         start = {"c": "void", "opencl": "kernel void", "cuda": 'extern "C" __global__ void'}[self._language]
         yield from (f"#undef {self._entry_name}", f"{start} {self._entry_name}({parameters or 'void'}) {{", *sizes)
-        extents = [f"((long){size})" for size in self._items]
+        extents = [f"((long){size})" for size in self._items]  # the cast widens the first name, and so the arithmetic
         if self._language == "c":
             yield from (f"for (long gid{at} = 0; gid{at} < {size}; gid{at}++)" for at, size in enumerate(extents))
         else:
@@ -274,9 +257,15 @@ def _components(tensor: Argument) -> list[Argument]:
     return [replace(Argument(str(part).replace(".", "_"), None, "int64"), component=part) for part in parts]
 
 
+def _solved(name: str, dimension: Argument, size: Size) -> str:
+    """Return C for a name's value, from a dimension whose size is written in that name."""
+    start, next_one = (evaluate(size, {name: value}) for value in (0, 1))
+    return dimension.name if size == name else f"({dimension.name} - {start}) / {next_one - start}"
+
+
 def _literal(value: int | float, dtype: str) -> str:
     if isinstance(value, float):
-        return repr(value) + "f" * (dtype == "float32")
+        return f"{value!r}f" if dtype == "float32" else repr(value)
     if dtype.startswith("uint"):
-        return f"{value}u{'l' * (dtype == 'uint64')}"
+        return f"{value}ul" if dtype == "uint64" else f"{value}u"
     return f"({value + 1}l - 1)" if value == -(1 << 63) else str(value)

@@ -1,1 +1,1 @@
-"""Directories of kernels: reading them, and using one as a cache."""
+"""Directories of kernels: reading them, and using one as a cache. Start with `tiers.py`."""

@@ -1,120 +1,163 @@
 """What one cache object has counted and used, kept in memory until it can be written off a hit's path."""
 
 import os
-import sys
 import weakref
-from _thread import RLock  # `threading` takes as long to import as forty hits
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
-from time import time
+from threading import RLock
 
-from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.tally import Tally
+from kernel_cache.forks import at_worker_exit
+from kernel_cache.store.clock import Clock
+from kernel_cache.store.counters_file import CountersFile
+from kernel_cache.store.delayed import Delayed
+from kernel_cache.store.key import KernelKey
+from kernel_cache.store.outcomes import DIRECTORY, MEMORY, TIERS, Hit
+from kernel_cache.store.run_log import BUILD, HIT, MISS, REFUSAL, RUN_VARIABLE, RunLog
 
-TIER_DIRECTORY, TIER_LAYER, TIER_MEMORY, TIER_REMOTE = "hits.directory", "hits.layer", "hits.memory", "hits.remote"
 _FRESH_SECONDS = 600.0
-# Names a folder where `kcache exec` gathers the counts of one program, whichever caches it may write.
-RUN_VARIABLE = "KCACHE_RUN_COUNTS"
+_HIT_COUNTERS = {tier: f"hits.{tier}" for tier in TIERS}
 
 _live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
 
 
 class Counters:
-    def __init__(self, directory: str | None, writable: bool) -> None:
-        self._directory = directory
-        self._tally = None if directory is None else Tally(directory)
+    """Counts events, and notes which entries were used. `flush` adds both to what the directory's users share.
+
+    That happens within seconds in any case. `create_directory` is for a host that has only had hits in a layer.
+    """
+
+    def __init__(
+        self, directory: str | None, writable: bool, clock: Clock, create_directory: Callable[[], None]
+    ) -> None:
+        self._create_directory = create_directory
+        self._delayed = Delayed()
+        self._file = None if directory is None else CountersFile(directory)
+        self._run_file = CountersFile(folder) if (folder := os.environ.get(RUN_VARIABLE)) else None
+        self._run_log = RunLog.of_this_job()
         self._writable = writable
-        self._run_tally = Tally(folder) if (folder := os.environ.get(RUN_VARIABLE)) else None
-        self._start_afresh()
+        self._clock = clock
+        self.start_afresh()
         _watch_forks()
         _live.add(self)
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
+        """Forget all counts, as a forked child must, since its parent will write them."""
         # Counts only grow, and a flush writes the difference, so counting needs no lock.
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._flushed: dict[str, int] = {}
         self._flushed_for_run: dict[str, int] = {}
         self._used: dict[str, None] = {}
+        self._marked_at: dict[str, float] = {}  # for preloaded packs, whose own `used_at` grows old
         self._flushing = RLock()
-        self._flushes_at_exit = False
+        self._recent_builds: deque[tuple[float, float]] = deque(maxlen=1000)  # when each ended, and its own seconds
 
     def add(self, name: str, amount: int = 1) -> None:
         self._counts[name] += amount
-        _flush_when_worker_ends(os.getpid())
+        if self._delayed.due is None:
+            self._flush_soon()
 
     def grow(self, size: int, entries: int) -> None:
         """Note a change to the cache's contents, made other than by eviction."""
         self.add("added_bytes", size)
         self.add("added_entries", entries)
 
-    def hit(self, tier: str, pack: KernelPack) -> None:
-        counts = self._counts
-        counts[tier] += 1
-        member = pack._document.get("kcache")
-        if member:
-            saved = member.get("build_ms")
-            if type(saved) is int:
-                counts["saved_ms"] += saved
-            if pack._path and (tier is TIER_DIRECTORY or (tier is TIER_MEMORY and self._owns(pack._path))):
-                # A job that is killed never flushes, so an entry that looks long unused is marked at once.
-                if time() - pack._used_at < _FRESH_SECONDS:
-                    self._used[pack._path] = None
-                else:
-                    pack._used_at = time()
-                    self._touch([pack._path])
-        if not self._flushes_at_exit:
-            self._flushes_at_exit = True
-            _flush_when_worker_ends(os.getpid())
+    def count_miss(self, name: str, reason: str, runtime: str | None) -> None:
+        self.add(f"misses.{reason}")
+        if self._run_log is not None:
+            self._run_log.add(MISS, runtime, name, reason=reason)
+
+    def count_refusal(self, name: str, runtime: str | None) -> None:
+        if self._run_log is not None:
+            self._run_log.add(REFUSAL, runtime, name)
+
+    def count_build(self, name: str, seconds: float, runtime: str | None) -> int:
+        """Count a build, and return its milliseconds, less those of the runtimes' builds that were inside it."""
+        if self._run_log is not None:
+            self._run_log.add(BUILD, runtime, name, seconds=seconds)
+        if runtime is not None:
+            now = self._clock.monotonic()
+            inside = sum(own for ended, own in list(self._recent_builds) if ended - own >= now - seconds)
+            self._recent_builds.append((now, seconds := max(seconds - inside, 0)))
+        self.add("builds")
+        self.add("build_ms", milliseconds := round(seconds * 1000))
+        self.flush_run()
+        return milliseconds
+
+    def count_hit(self, hit: Hit, key: KernelKey | None) -> None:
+        tier, pack = hit.tier, hit.pack
+        if self._run_log is not None:
+            self._run_log.add(HIT, key.runtime if key else None, hit.name, tier=tier, seconds=pack.build_ms / 1000)
+        self._counts[_HIT_COUNTERS[tier]] += 1
+        if build_ms := pack.build_ms:
+            self._counts["saved_ms"] += build_ms
+        is_in_directory = tier is DIRECTORY or (tier is MEMORY and not pack.source.is_foreign)
+        if is_in_directory and (path := pack.path) and (key is not None or pack.is_sealed):
+            # A job that is killed never flushes, so an entry that looks long unused is marked at once.
+            if self._clock.time() - self._marked_at.get(path, pack.used_at) < _FRESH_SECONDS:
+                self._used[path] = None
+            else:
+                self._touch([path])
+                if tier is MEMORY:
+                    self._marked_at[path] = self._clock.time()
+        if self._delayed.due is None:
+            self._flush_soon()
+
+    def unmarked_uses(self) -> list[str]:
+        """Return the JSON of each entry that was hit and is not yet marked as used, in the order of the hits."""
+        return list(self._used)
 
     def own(self, name: str) -> int:
-        """What this object has counted, flushed or not."""
+        """Return what this object has counted, flushed or not."""
         return self._counts.get(name, 0)
-
-    def has_hit_directory(self) -> bool:
-        return TIER_DIRECTORY in self._counts
 
     def pending(self) -> dict[str, int]:
         return _changes(self._counts.copy(), self._flushed)
 
     def flush_run(self) -> None:
-        if self._run_tally is not None:
+        if self._run_file is not None:
             with self._flushing, suppress(OSError):
                 if changes := _changes(counts := self._counts.copy(), self._flushed_for_run):
-                    self._run_tally.update(changes, {})
+                    self._run_file.update(changes, {})
                     self._flushed_for_run = counts
 
     def totals(self) -> dict[str, int]:
-        """What every process has written, plus what this one has not yet."""
+        """Return what every process has written, plus what this one has not yet."""
         with self._flushing:
-            totals = {} if self._tally is None else self._tally.read()
+            totals = {} if self._file is None else self._file.read()
             for name, amount in self.pending().items():
                 totals[name] = totals.get(name, 0) + amount
             return totals
 
     def flush(self, assigned: Mapping[str, int] | None = None) -> dict[str, int]:
         """Write what is pending, set the numbers in `assigned`, and return the shared totals."""
+        self._delayed.cancel()
+        self.flush_run()
         used, self._used = self._used, {}
         self._touch(list(used))
         with self._flushing:
             pending = self.pending()
-            if self._tally is None or not self._writable or not (pending or assigned):
+            if self._file is None or not self._writable or not (pending or assigned):
                 return self.totals()
-            totals = self._tally.update(pending, assigned or {})
+            if "hits.layer" in pending:
+                self._create_directory()
+            totals = self._file.update(pending, assigned or {})
             for name, amount in pending.items():
                 self._flushed[name] = self._flushed.get(name, 0) + amount
             return totals
 
     def flush_quietly(self) -> None:
         """A hit needs no successful write, so failing to record it is not even a warning."""
-        self.flush_run()
+        self._delayed.cancel()
         with suppress(OSError):
             if self._used or self.pending():
                 self.flush()
 
-    def _owns(self, path: str) -> bool:
-        return path.startswith(f"{self._directory}/")
+    def _flush_soon(self) -> None:
+        if self._writable or self._run_file is not None:
+            _flush_when_worker_ends(os.getpid())
+            self._delayed.schedule(self.flush_quietly)
 
     def _touch(self, paths: list[str]) -> None:
         """Eviction goes by the modification time of an entry's JSON."""
@@ -131,18 +174,15 @@ def _changes(counts: Mapping[str, int], before: Mapping[str, int]) -> dict[str, 
 def _watch_forks() -> None:
     def forget_the_parents_counts() -> None:
         for counters in list(_live):
-            counters._start_afresh()
+            counters.start_afresh()
 
     os.register_at_fork(after_in_child=forget_the_parents_counts)
 
 
 @cache
 def _flush_when_worker_ends(_pid: int) -> None:
-    """A `multiprocessing` worker leaves through `os._exit`, which skips `atexit`."""
-
     def flush_all() -> None:
         for counters in list(_live):
             counters.flush_quietly()
 
-    if util := sys.modules.get("multiprocessing.util"):
-        util.Finalize(None, flush_all, exitpriority=0)
+    at_worker_exit(flush_all)

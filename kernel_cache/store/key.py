@@ -1,22 +1,18 @@
 """KernelKey: the hash of everything that goes into a build."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from hashlib import sha256
 from math import isfinite
+from typing import Any
 
 from kernel_cache.errors import ArgumentError, brief
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.jsonio import compact_json, freeze
 from kernel_cache.pack.names import check_stem
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 _VERSION_TAG = b"kcache key 1\0"
+DETAILS = "$details"
 _MAX_LABEL_BYTES = 160
 _LONGEST_RECORDED_TEXT = 4096
 
@@ -24,12 +20,20 @@ _LONGEST_RECORDED_TEXT = 4096
 class KernelKey:
     """Identifies a build by a label and its fields: the source, flags, compiler and target.
 
-    Fields are None, bool, int, float, str, bytes, and lists, tuples and mappings of those.
+    Fields are None, bool, int, float, str, bytes, and lists, tuples and mappings of those. The `runtime`
+    that asks, and `details` that say in plain terms what an opaque field stands for, are no part of the hash.
     """
 
-    __slots__ = ("_digest", "_fields", "_label", "_name")
+    __slots__ = ("_details", "_digest", "_fields", "_label", "_name", "_runtime")
 
-    def __init__(self, label: str, fields: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        label: str,
+        fields: Mapping[str, Any],
+        *,
+        runtime: str | None = None,
+        details: Mapping[str, Any] | None = None,
+    ) -> None:
         if len(check_stem(label).encode(errors="surrogatepass")) > _MAX_LABEL_BYTES:
             raise ArgumentError(f"{brief(label)} is too long for a key's label: at most {_MAX_LABEL_BYTES} bytes")
         if not isinstance(fields, Mapping):
@@ -42,6 +46,8 @@ class KernelKey:
         self._digest = sha256(_VERSION_TAG + encoded).hexdigest()
         self._name = f"{label}_{self._digest[:32]}"
         self._fields: dict[str, Any] = _snapshot(fields)
+        self._runtime = runtime
+        self._details = details and _snapshot(details)
 
     @property
     def label(self) -> str:
@@ -63,6 +69,15 @@ class KernelKey:
         fields: Mapping[str, Any] = freeze(self._fields)
         return fields
 
+    @property
+    def runtime(self) -> str | None:
+        return self._runtime
+
+    def recorded_fields(self) -> dict[str, Any]:
+        """Return the fields as JSON, with the details, as an entry's `.info` has them."""
+        fields: dict[str, Any] = recorded(self._fields | ({DETAILS: self._details} if self._details else {}))
+        return fields
+
     def __eq__(self, other: object) -> bool:
         return self._digest == other._digest if isinstance(other, KernelKey) else NotImplemented
 
@@ -72,9 +87,9 @@ class KernelKey:
     def __repr__(self) -> str:
         return f"<KernelKey {self._name!r}>"
 
-    def _request(self) -> bytes:
-        """The text of the entry's `.info`."""
-        request = {"label": self._label, "key": self._digest, "fields": recorded(self._fields)}
+    def info_bytes(self) -> bytes:
+        """Return the text of the entry's `.info`."""
+        request = {"label": self._label, "key": self._digest, "fields": self.recorded_fields()}
         return compact_json(request).encode() + b"\n"
 
 

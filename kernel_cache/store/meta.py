@@ -2,26 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from errno import ENAMETOOLONG, ENOENT, ENOTDIR
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kernel_cache.closing import Closing
 from kernel_cache.errors import ArgumentError, DamagedError, KernelCacheError, NotAKernelError, explain_os_error
-from kernel_cache.pack.careful import read_document
 from kernel_cache.pack.enums import FusionType, OpPattern, Processor
 from kernel_cache.pack.names import check_name
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.scan import Verdict, scan
+from kernel_cache.pack.read import read_document
 from kernel_cache.store.settings import Settings, trust_of
-from kernel_cache.store.tree import open_tree
-
-if TYPE_CHECKING:
-    from kernel_cache.store.selection import Index, Query
-
-_ABSENT = (ENOENT, ENOTDIR, ENAMETOOLONG)
+from kernel_cache.store.trees.open import open_tree
+from kernel_cache.store.trees.scan import Verdict, judge, with_other_files
+from kernel_cache.store.trees.selection import Criteria, Index, parse_wanted
 
 
-class KernelMeta:
+class KernelMeta(Closing):
     """The kernels under a directory or in a ZIP file, by their relative path without `.json`.
 
     Opening reads no kernel, and no pack is kept: each lookup reads and verifies its files.
@@ -33,8 +28,8 @@ class KernelMeta:
         self, path: str | os.PathLike[str], *, trusted_keys: Iterable[str | os.PathLike[str]] | str | None = None
     ) -> None:
         self._trust = trust_of(trusted_keys)
-        is_wary = self._trust is not None and (trusted_keys is not None or Settings(None, {}).is_in_layer(str(path)))
-        self._tree = open_tree(os.path.abspath(path), is_brought_in=is_wary)
+        is_foreign = self._trust is not None and (trusted_keys is not None or Settings(None, {}).is_in_layer(str(path)))
+        self._tree = open_tree(os.path.abspath(path), is_foreign=is_foreign)
         self._operators: Index | None = None
 
     @property
@@ -52,16 +47,13 @@ class KernelMeta:
         """The full name of the entry that `get(name)` would read, or None. Its binary is not read."""
         if self._is_entry(check_name(name)):
             return name
-        if "/" in name:
-            return None
-        try:
-            found = sorted(folder + name for folder in self._tree.folders() if self._is_entry(folder + name))
-        except OSError as error:
-            raise KernelCacheError(explain_os_error(error, self.path)) from error
+        found = self._in_subfolders(name)
+        if not found:
+            self._tree.refresh(name)
+            found = [name] if self._is_entry(name) else self._in_subfolders(name)
         if len(found) > 1:
-            raise KernelCacheError(
-                f"{name!r} is in {len(found)} folders of {self.path}; name one of: {', '.join(found)}"
-            )
+            choices = ", ".join(found)
+            raise KernelCacheError(f"{name!r} is in {len(found)} folders of {self.path}; name one of: {choices}")
         return found[0] if found else None
 
     def select(
@@ -83,11 +75,9 @@ class KernelMeta:
         A tensor is `(dtype, format)`, `(dtype, format, shape)`, an array, or None for an optional one that is left
         out. Only the first selection scans; `close` forgets what it found.
         """
-        from kernel_cache.store.selection import Query, parse_wanted
-
         if not isinstance(attrs, Mapping | None):
             raise ArgumentError(f"attrs: expected names with values, not {type(attrs).__name__}")
-        query = Query(
+        criteria = Criteria(
             str(op),
             parse_wanted(inputs, "inputs"),
             parse_wanted(outputs, "outputs"),
@@ -99,11 +89,12 @@ class KernelMeta:
             None if pattern is None else OpPattern.parse(pattern),
             bool(relocatable),
         )
-        return self._select(query)
+        return self.select_by(criteria)
 
     def scan(self) -> list[Verdict]:
         """Verify everything: one verdict per entry, and per file that belongs to none. It never raises."""
-        return scan(self._tree, self._trust)
+        listing = self._tree.listing()
+        return with_other_files(listing, (judge(self._tree, name, self._trust) for name in listing.names))
 
     def close(self) -> None:
         self._tree.close()
@@ -122,51 +113,37 @@ class KernelMeta:
         """The names of all entries, damaged ones included, in order."""
         return (name for name in self._tree.listing().whole().names if self._is_entry(name))
 
-    def __enter__(self) -> "KernelMeta":
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"KernelMeta({self.path!r})"
 
-    def _index(self) -> "Index":
-        from kernel_cache.store.selection import Index
-
+    def index(self) -> Index:
+        """Return the operators of all kernels, which are scanned on first use."""
         if self._operators is None:
             self._operators = Index.of_tree(self._tree)
         return self._operators
 
-    def _select(self, query: "Query") -> KernelPack:
-        """The index is only a guide: the answer must fit as it is now, and as it is signed."""
+    def select_by(self, criteria: Criteria) -> KernelPack:
+        """Like `select`. The index is only a guide: the answer must fit as it is now, and as it is signed."""
         for _ in range(2):
-            chosen = self._index().select(query)
-            pack = self._read(chosen.name)
-            if pack is not None and any(
-                each.entry == chosen.operator.entry and query.cost(each) for each in pack.operators
-            ):
-                if chosen.operator.entry is not None:
-                    pack._json_info = replace(pack.json_info, entries=(pack.json_info.entry(chosen.operator.entry),))
-                return pack
+            chosen = self.index().select(criteria)
+            pack, function = self._read(chosen.name), chosen.operator.entry
+            if pack is not None and any(each.entry == function and criteria.cost(each) for each in pack.operators):
+                return pack if function is None else pack.with_only(function)
             self._operators = None
         raise DamagedError(f"{self._tree.prefix}{chosen.name}.info: does not describe the kernel beside it")
 
     def _read(self, name: str) -> KernelPack | None:
-        try:
-            pack = self._tree.pack(name)
-        except NotAKernelError:
-            return None
-        except OSError as error:
-            path = f"{self._tree.prefix}{name}.json"
-            if error.errno not in _ABSENT:
-                raise KernelCacheError(explain_os_error(error, path)) from error
-            if self._tree.is_link(path):
-                raise DamagedError(f"{path}: is a broken symbolic link") from None
-            return None
-        if self._trust is not None:
+        pack = self._tree.get(name)
+        if pack is not None and self._trust is not None:
             self._trust.check(name, pack)
         return pack
+
+    def _in_subfolders(self, name: str) -> list[str]:
+        try:
+            folders = () if "/" in name else self._tree.folders()
+            return sorted(folder + name for folder in folders if self._is_entry(folder + name))
+        except OSError as error:
+            raise KernelCacheError(explain_os_error(error, self.path)) from error
 
     def _is_entry(self, name: str) -> bool:
         path = f"{self._tree.prefix}{name}.json"

@@ -5,26 +5,25 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from kernel_cache.errors import ArgumentError, KernelCacheError, brief
+from kernel_cache.errors import ArgumentError, KernelCacheError, blaming, brief, without_passwords
 from kernel_cache.pack.files import read_toml
-from kernel_cache.store.units import parse_count, parse_duration, parse_size, parse_switch
+from kernel_cache.units import parse_count, parse_duration, parse_size, parse_switch
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
+    from kernel_cache.store.formats.signing import Signer, Trust
     from kernel_cache.store.remotes.url import RemoteUrl
-    from kernel_cache.store.signing import Signer, Trust
 
 SETTINGS_FILE = "kcache.toml"
 DEFAULT_MAX_SIZE = 10 << 30
+_LONGEST_JOB_NAME = 200
 _TRUST = "KCACHE_TRUSTED_KEYS"
 NO_HOME = "there is no home directory to keep a cache in: set KCACHE_DIR"
 
 
 def _parse_layers(value: object) -> tuple[str, ...]:
-    paths = value.split(os.pathsep) if isinstance(value, str) else value
+    paths = without_passwords(value).split(os.pathsep) if isinstance(value, str) else value
     if isinstance(paths, os.PathLike):
         paths = [paths]
     if isinstance(paths, Iterable) and not isinstance(paths, Mapping):
@@ -41,16 +40,31 @@ def _absolute(path: str) -> str:
         return path
 
 
-def _parse_remote(value: object) -> RemoteUrl | None:
-    from kernel_cache.store.remotes.url import RemoteUrl
+def _parse_remotes(value: object) -> tuple[RemoteUrl, ...]:
+    texts = list(map(str, value)) if isinstance(value, (list, tuple)) else str(value).split()
+    if " ".join(texts).lower() in ("", "none", "false"):
+        return ()
+    from kernel_cache.store.remotes.registry import parse_url  # noqa: PLC0415 (most caches have no remote)
 
-    return None if str(value).strip().lower() in ("", "none", "false") else RemoteUrl(str(value))
+    if len(texts) == 1:
+        return (parse_url(texts[0]),)
+    urls = []
+    for number, text in enumerate(texts, 1):
+        with blaming(f"URL {number} (a space starts another, so percent-encode one that does not)"):
+            urls.append(parse_url(text))
+    return tuple(urls)
+
+
+def _parse_job(value: object) -> str | None:
+    if len(os.fsencode(name := str(value).strip())) > _LONGEST_JOB_NAME:
+        raise ArgumentError(f"{brief(value)} is too long for a job's name: at most {_LONGEST_JOB_NAME} bytes")
+    return name or None
 
 
 def _parse_signing_key(value: object) -> Signer | None:
     if not value:
         return None
-    from kernel_cache.store.signing import Signer
+    from kernel_cache.store.formats.signing import Signer  # noqa: PLC0415 (it needs cryptography)
 
     return Signer(str(value).strip())
 
@@ -58,7 +72,7 @@ def _parse_signing_key(value: object) -> Signer | None:
 def _parse_trusted_keys(value: object) -> Trust | None:
     if not value:
         return None
-    from kernel_cache.store.signing import Trust
+    from kernel_cache.store.formats.signing import Trust  # noqa: PLC0415 (it needs cryptography)
 
     if isinstance(value, str) and "-----" not in value:
         words = re.split(rf"[{os.pathsep},\n]|\s(?=ed25519-)", value)
@@ -79,21 +93,20 @@ def _parse_timeout(value: object) -> float:
 def trust_of(keys: object) -> Trust | None:
     """The trusted keys that are given, else those of the environment."""
     blamed, value = ("trusted_keys", keys) if keys is not None else (_TRUST, os.environ.get(_TRUST, "").strip())
-    try:
+    with blaming(blamed):
         return _parse_trusted_keys(value)
-    except ArgumentError as error:
-        raise ArgumentError(f"{blamed}: {error}") from None
 
 
 # Whoever can write a shared directory must not be able to choose these for its users.
-NOT_IN_FILE = ("remote", "signing_key", "trusted_keys")
+NOT_IN_FILE = ("remote", "job", "signing_key", "trusted_keys")
 PARSERS: Mapping[str, Callable[[object], Any]] = {
     "max_size": parse_size,
     "max_entries": parse_count,
     "layers": _parse_layers,
-    "remote": _parse_remote,
+    "remote": _parse_remotes,
     "remote_readonly": parse_switch,
     "remote_timeout": _parse_timeout,
+    "job": _parse_job,
     "signing_key": _parse_signing_key,
     "trusted_keys": _parse_trusted_keys,
     "lock_timeout": parse_duration,
@@ -110,9 +123,10 @@ class Settings:
     max_size: int | None = None  # None: the default if kcache created the directory. 0: no limit.
     max_entries: int = 0
     layers: tuple[str, ...] = ()
-    remote: RemoteUrl | None = None
+    remote: tuple[RemoteUrl, ...] = ()
     remote_readonly: bool = False
     remote_timeout: float = 10.0
+    job: str | None = None
     signing_key: Signer | None = None
     trusted_keys: Trust | None = None
     lock_timeout: float = 600.0
@@ -183,10 +197,8 @@ class Settings:
             self.file_error = error
 
     def _set(self, name: str, value: object, source: str, blamed: str) -> None:
-        try:
+        with blaming(blamed):
             parsed = PARSERS[name](value)
-        except ArgumentError as error:
-            raise ArgumentError(f"{blamed}: {error}") from None
         if name == "layers":
             base = str(self.directory) if source == SETTINGS_FILE else ""
             parsed = tuple(_absolute(os.path.join(base, path)) for path in parsed)
@@ -197,7 +209,7 @@ class Settings:
         for source, path in (("argument", given), ("KCACHE_DIR", os.environ.get("KCACHE_DIR"))):
             if path:
                 self.sources["dir"] = source
-                return _absolute(os.path.expanduser(path))
+                return _absolute(without_passwords(os.path.expanduser(path)))
         for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
             if os.path.isabs(base):
                 return os.path.join(base, "kcache")

@@ -2,134 +2,111 @@
 
 import os
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from kernel_cache.compiler.dependencies import Dependencies
-from kernel_cache.compiler.depfile import parse_depfile
-from kernel_cache.compiler.flags import anchor, with_previous
+from kernel_cache.compiler.dependencies import variables
+from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.flags import anchor, without_depfile_flags
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.includes import Reads, reachable, why_unkeyable
+from kernel_cache.compiler.job import Job, Output
 from kernel_cache.compiler.program import Program, fingerprint
-from kernel_cache.compiler.scratch import Scratch, in_project, search_paths
+from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.errors import CompileError, printable
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import parse_signature
-from kernel_cache.pack.symbols import describe_missing_function, functions_of
-from kernel_cache.runtime.host_cpu import describe_cpu
-from kernel_cache.source.kernel import LANGUAGES, Kernel
+from kernel_cache.source.kernel import Kernel
+from kernel_cache.source.languages import BY_SUFFIX, language_of
 
-# Raise it when kcache's own flags change, since they are in no field of a key.
-RECIPE = 1
-DEPFILE = "reads.d"
-
-_UNKEYABLE_FLAG = re.compile(
-    r"(?:-W[alp],(?:.*,)?)?@|-f(?:profile-(?:\w+-)?use|auto-profile|branch-prob|modules)"
-    r"|-include-pch|--options-file|-optf"
-)
-_DEPFILE_FLAG = re.compile(r"(?:-Wp,)?-M")
-
-
-class Output(NamedTuple):
-    pack: KernelPack
-    warnings: str
-    reads: Reads
-
-
-class Job(ABC):
-    """One run of a compiler or linker, whose result can be cached."""
-
-    def __init__(self, name: str, root: str, host: Host, program: Program) -> None:
-        self.name = name
-        self.root = root
-        self.host = host
-        self.program = program
-        self.dependencies = Dependencies(host, root, program.prefix)
-
-    @abstractmethod
-    def fields(self) -> dict[str, Any]:
-        """All that shapes the output and is known beforehand. This must start no process."""
-
-    @abstractmethod
-    def version(self, scratch: Scratch) -> str:
-        """The compiler's name and version, for people."""
-
-    def prepare(self, scratch: Scratch) -> None:  # noqa: B027
-        """Write what the compiler reads from the scratch directory."""
-
-    @abstractmethod
-    def compile(self, scratch: Scratch) -> Output: ...
+FUNCTION_FIELDS = ("entry", "args", "global_size", "local_size", "shared_memory", "clear", "operator")
 
 
 class Toolchain(Job):
     """A job that compiles one Kernel."""
 
-    # Besides the search paths: the variables that change what this compiler does.
-    variables: tuple[str, ...] = ()
+    # Every key holds it, so changing it empties every cache.
+    name_in_keys: str
 
     def __init__(self, kernel: Kernel, host: Host, program: Program) -> None:
         super().__init__(kernel.name, kernel.root, host, program)
         self.kernel = kernel
-        # As the compiler is given it. The code around a body is in the scratch directory.
-        self.source = in_project(kernel.source)
-        if kernel.text is not None:
-            self.source = "generated" + next(suffix for suffix, name in LANGUAGES.items() if name == kernel.language)
-            self.dependencies.generated[self.source] = os.fsencode(kernel.text)
+
+    def words(self) -> list[str]:
+        return [*self.program.command[1:], *self.kernel.flags]
+
+    def sources(self) -> list[str]:
+        return list(self.kernel.sources)
+
+    def paths(self) -> list[str]:
+        kernel = self.kernel
+        values = [os.environ.get(name, "") for name in kernel.env]
+        return [kernel.source, *kernel.more_sources, *kernel.include_dirs, *kernel.inputs, *values]
+
+    def given_texts(self) -> Iterator[tuple[str, str]]:
+        yield from super().given_texts()
+        yield from ((f"the flag {define}", define) for define in self.defines())
+        yield "its body", self.kernel.text or ""
+        yield from ((f"the variable {name}", value) for name, value in self._declared_variables(self.places).items())
+
+    def fields(self, places: Places) -> dict[str, Any]:
+        kernel = self.kernel
+        names = places.for_key(kernel.sources)
+        digests = dict(zip(names, map(self._digest, kernel.sources), strict=True))
+        is_overridden = kernel.is_language_stated and set(map(language_of, kernel.sources)) != {kernel.language}
+        fields = self.common_fields(places, self.words()) | {
+            "toolchain": self.name_in_keys,
+            "source": digests if kernel.text is None else {"body": fingerprint(kernel.text)},
+            "source_order": names if kernel.more_sources else None,
+            "language": kernel.language if is_overridden else None,
+            "defines": dict(kernel.defines),
+            "include_dirs": places.for_key(kernel.include_dirs),
+            "inputs": places.for_key(kernel.inputs),
+            "env": {name: fingerprint(value) for name, value in self._declared_variables(places).items()},
+            "arch": kernel.arch,
+        }
+        return {name: value for name, value in fields.items() if value not in ((), [], {}, None)} | function_fields(
+            kernel
+        )
 
     def prepare(self, scratch: Scratch) -> None:
-        for name, text in self.dependencies.generated.items():
-            scratch.write(name, text)
+        for path in self.kernel.inputs:
+            if not os.path.isfile(os.path.join(self.root, path)):
+                raise scratch.failure(f"its input {path} is not a file")
+        if self.kernel.text is not None:
+            scratch.write(os.path.basename(self.source(scratch)), os.fsencode(self.kernel.text))
 
-    def fields(self) -> dict[str, Any]:
-        kernel = self.kernel
-        source = os.path.join(kernel.root, kernel.source)
-        digest = self.host.hashes.digest(source) if kernel.text is None else fingerprint(kernel.text)
-        if digest is None:
-            cause = "is not a file that can be read" if os.path.exists(source) else "does not exist"
-            raise CompileError(printable(f"{kernel.name}: its source {source} {cause}"))
-        flags = [*self.program.command[1:], *kernel.flags]
-        fields = {
-            "recipe": RECIPE,
-            "toolchain": type(self).__name__.removesuffix("Toolchain").lower(),
-            "compiler": self.program.identity,
-            "source": {kernel.source or "body": digest},
-            "entry": kernel.entry,
-            "args": kernel.args,
-            "flags": flags,
-            "defines": dict(kernel.defines),
-            "include_dirs": kernel.include_dirs,
-            "environment": keyed_environment(self.host, self.variables),
-            "inputs": kernel.inputs,
-            "env": {name: fingerprint(os.environ[name]) for name in kernel.env if name in os.environ},
-            "arch": kernel.arch,
-            "global_size": kernel.global_size,
-            "local_size": kernel.local_size,
-            "shared_memory": kernel.shared_memory or None,
-            "clear": kernel.clear,
-            "operator": kernel._describe_operator(),
-        }
-        if any("=native" in flag for flag in flags):
-            fields["cpu"] = describe_cpu()
-        return {name: value for name, value in fields.items() if value not in ((), [], {}, None)}
+    def named_files(self, scratch: Scratch) -> list[str]:
+        # Whether a flag names a file of the project decides how the compiler is given it.
+        named = [*map(in_project, (*self.sources(), *self.kernel.inputs)), *anchor(self.given_flags(), self.root)[1]]
+        return [scratch.locate(os.path.join(scratch.path, path)) for path in named]
 
-    def command(self) -> tuple[list[str], list[str]]:
-        """The program with the arguments that came with its name, and the files that those name."""
-        arguments, files = anchor(self.program.command[1:], self.root)
-        return [self.program.command[0], *arguments], files
+    def reach(self, path: str) -> str:
+        """Return a path from the project's root as the compiler must be given it."""
+        return os.path.join(".", path) if self.runs_in_root else in_project(path)
+
+    def own_file(self, scratch: Scratch, name: str) -> str:
+        """Return the same for a file in the scratch directory."""
+        return f"{scratch.path}/{name}" if self.runs_in_root else name
+
+    def source(self, scratch: Scratch) -> str:
+        """Return the source as the compiler is given it. The code around a body is in the scratch directory."""
+        if self.kernel.text is None:
+            return self.reach(self.kernel.source)
+        suffix = next(suffix for suffix, name in BY_SUFFIX.items() if name == self.kernel.language)
+        return self.own_file(scratch, "generated" + suffix)
+
+    def command(self) -> list[str]:
+        """Return the program with the arguments that came with its name."""
+        return [self.program.command[0], *self._anchored(self.program.command[1:])]
 
     def given_flags(self) -> list[str]:
-        """The kernel's flags, less those that ask for a depfile of their own."""
-        return [
-            flag
-            for flag, previous in with_previous(self.kernel.flags)
-            if self.kernel.command or not (re.match(r"-M(M?D$|P$|[FTQ])", flag) or previous in ("-MF", "-MT", "-MQ"))
-        ]
+        """Return the kernel's flags. A depfile would be thrown away, so none is asked for."""
+        return without_depfile_flags(self.kernel.flags) if self.kernel.flags else []
 
-    def flags(self) -> tuple[list[str], list[str]]:
-        """The flags as the compiler gets them, and the files that they name."""
-        return anchor(self.given_flags(), self.root)
+    def flags(self) -> list[str]:
+        """Return the flags as the compiler gets them."""
+        return self._anchored(self.given_flags())
 
     def defines(self) -> list[str]:
         return [f"-D{name}={value}" for name, value in self.kernel.defines]
@@ -140,73 +117,24 @@ class Toolchain(Job):
         plain = [define for define in self.defines() if re.fullmatch(r"-D\w{3,}=[\w=.+-]*", define)]
         others = [define[2:].replace("=", " ", 1) for define in self.defines() if define not in plain]
         scratch.write("defines.h", os.fsencode("".join(f"#define {define}\n\n" for define in others)))
-        return plain + ["--pre-include", "defines.h"] * bool(others)
+        return [*plain, "--pre-include", self.own_file(scratch, "defines.h")] if others else plain
 
     def include_flags(self) -> list[str]:
-        return [f"-I{in_project(folder)}" for folder in self.kernel.include_dirs]
+        return [f"-I{self.reach(folder)}" for folder in self.kernel.include_dirs]
 
-    def reads(self, scratch: Scratch, folders: list[str], named_files: Iterable[str], *, depfile: bool = True) -> Reads:
-        """What the depfile lists, with the source and the files that flags name."""
-        reads = Reads([self.source], folders, optional=list(named_files))
-        if self.kernel.text is not None and (reason := why_unkeyable(os.fsencode(self.kernel.text))):
-            reads.unkeyable = f"its body {reason}"
-        for path in self.kernel.inputs:
-            if not os.path.isfile(os.path.join(self.root, path)):
-                raise scratch.failure(f"its input {path} is not a file")
-            reads.others.append(in_project(path))
-        for flag in [*self.program.command[1:], *self.flags()[0], *self.defines()]:
-            if _UNKEYABLE_FLAG.match(flag) or (self.kernel.command is None and _DEPFILE_FLAG.match(flag)):
-                reads.unkeyable = f"the flag {scratch.tidy(flag)} reads or hides files that kcache does not track"
-            elif reason := why_unkeyable(os.fsencode(flag)):
-                reads.unkeyable = f"the flag {flag} {reason}"
-        if depfile and not reads.unkeyable:
-            listed = parse_depfile(os.fsdecode(scratch.read(DEPFILE)))
-            # Some compilers make every path absolute.
-            relative = [path.removeprefix(scratch.path + "/").removeprefix("./") for path in listed]
-            reads.headers = list(dict.fromkeys(reads.headers + relative))
-        return reads
-
-    def reads_by_scanning(
-        self,
-        scratch: Scratch,
-        folders: list[str],
-        named_files: list[str],
-        compiler: str,
-        more_flags: Sequence[str] = (),
-    ) -> Reads:
-        """For a compiler that writes no depfile: whatever `#include` lines can reach."""
-        reads = self.reads(scratch, folders, named_files, depfile=False)
-        reads.headers, missing = reachable(reads.headers[0], folders, self.dependencies.scanned)
-        reads.optional += missing
-        for header in reads.headers:
-            found = self.dependencies.scanned(header)
-            if found and found.includes_by_macro and not header.startswith(self.program.prefix):
-                reads.unkeyable = (
-                    f"{scratch.tidy(header)} includes a file through a macro, and {compiler} does not say which"
-                )
-        if any(
-            flag.startswith(("-include", "--pre-include", "-pch", "--pch", "--use-pch"))
-            for flag in [*self.given_flags(), *more_flags]
-        ):
-            reads.unkeyable = f"{compiler} does not say what a forced or precompiled header reads"
-        return reads
+    def output(self, pack: KernelPack, warnings: str) -> Output:
+        return Output(pack, warnings, [pack.binary, *pack.files.values()])
 
     def pack(
         self,
-        scratch: Scratch,
         binary: bytes,
         suffix: str,
+        symbol: str,
         needs: Mapping[str, Any],
-        *,
-        entry: str | None = None,
         files: Mapping[str, bytes] | None = None,
     ) -> KernelPack:
-        entry = entry or self.kernel.entry
-        is_opencl = self.kernel.language == "opencl"  # each driver has a format of its own
-        functions = None if is_opencl else functions_of(binary, suffix)
-        if functions is not None and entry not in functions:
-            raise scratch.failure(describe_missing_function(self.kernel.entry, functions))
-        metadata, processor = {"kernelName": entry, **self.clearing()}, Processor.OPENCL if is_opencl else None
+        processor = Processor.OPENCL if self.kernel.language == "opencl" else None  # each driver has its own format
+        metadata = {"kernelName": symbol, **self.clearing()}
         pack = KernelPack.create(self.name, binary, suffix, metadata, files, args=self.kernel.args, processor=processor)
         return self.with_launch_sizes(pack, needs)
 
@@ -219,69 +147,36 @@ class Toolchain(Job):
         return {"parameters": [int(tensor.name in self.kernel.clear) for tensor in tensors]}
 
     def with_launch_sizes(self, pack: KernelPack, needs: Mapping[str, Any]) -> KernelPack:
-        sizes: dict[str, Any] = {
-            name: list(getattr(self.kernel, name)) or None for name in ("global_size", "local_size")
-        }
-        sizes |= {
-            "shared_memory": self.kernel.shared_memory or None,
-            "operator": self.kernel._describe_operator() or None,
-        }
-        return pack._sealed(
-            self.name, None, needs={name: value for name, value in needs.items() if value} or None, **sizes
+        return pack.sealed(
+            self.name,
+            needs={name: value for name, value in needs.items() if value} or None,
+            global_size=list(self.kernel.global_size) or None,
+            local_size=list(self.kernel.local_size) or None,
+            shared_memory=self.kernel.shared_memory or None,
+            operator=self.kernel.describe_operator() or None,
         )
 
+    def _digest(self, source: str) -> str:
+        path = os.path.join(self.root, source)
+        if (digest := self.host.hashes.digest(path)) is None:
+            cause = "is not a file that can be read" if os.path.exists(path) else "does not exist"
+            raise CompileError(printable(f"{self.name}: its source {path} {cause}"))
+        return digest
 
-def keyed_environment(host: Host, variables: Sequence[str]) -> dict[str, str]:
-    def read() -> dict[str, str]:
-        return search_paths() | {name: os.environ[name] for name in variables if name in os.environ}
+    def _anchored(self, flags: Sequence[str]) -> list[str]:
+        return list(flags) if self.runs_in_root or not flags else anchor(flags, self.root)[0]
 
-    return host.once(("environment", *variables), read)
-
-
-class HostPreprocessor(NamedTuple):
-    """What gcc or clang prints with `-E -v`, in the C locale."""
-
-    folders: list[str]
-    missing_folders: list[str]
-    programs: list[str]
-    version: str | None
-
-    @classmethod
-    def parse(cls, text: str) -> "HostPreprocessor":
-        listing = re.search(r'(?ms)^#include "\.\.\." search starts here:$(.*?)^End of search list', text)
-        version = re.search(r"(?m)^.*?\b(gcc|clang) version (\S+)", text)
-        return cls(
-            folders=re.findall(r"(?m)^ (.+)$", listing[1]) if listing else [],
-            missing_folders=re.findall(r'(?m)^ignoring nonexistent directory "(.*)"$', text),
-            programs=re.findall(r"(?m)^COLLECT_GCC=(.+)$", text)
-            + re.findall(r'(?m)^ "?(/[^"]*?)"? (?:-E -quiet|-cc1) ', text),
-            version=version and f"{version[1]} {version[2]}",
-        )
-
-    @property
-    def flags(self) -> list[str]:
-        """gcc otherwise reports a system header by its real path, which hides a link or `..` on the way."""
-        return ["-fno-canonical-system-headers"] * (self.version or "").startswith("gcc")
-
-    def add_to(self, reads: Reads, job: Job) -> None:
-        dependencies = job.dependencies
-        reads.optional += self.missing_folders
-        # The driver is in the key already, and this may be only a link to it.
-        driver = os.path.realpath(job.program.command[0])
-        add_programs(
-            reads, (each for each in self.programs if os.path.realpath(job.host.which(each) or each) != driver)
-        )
-        if not self.folders:
-            reads.unkeyable = "its compiler does not print its include path, as gcc and clang do"
-        # gcc takes a precompiled header in place of the header, and leaves both out of the depfile.
-        for header in reads.headers:
-            found = dependencies.scanned(header) if not header.startswith("/") else None
-            for name, _ in found.included if found else ():
-                for folder in (os.path.dirname(header), *self.folders):
-                    if os.path.exists(dependencies.locate(os.path.join(folder, name + ".gch"))):
-                        reads.unkeyable = f"{name} has a precompiled header"
+    def _declared_variables(self, places: Places) -> dict[str, str]:
+        return {name: variables.for_key(os.environ[name], places) for name in self.kernel.env if name in os.environ}
 
 
-def add_programs(reads: Reads, programs: Iterable[str]) -> None:
-    for program in programs:
-        (reads.others if "/" in program else reads.programs).append(program)
+def function_fields(kernel: Kernel) -> dict[str, Any]:
+    """Return the fields of a key that describe one function, and not how its source is compiled."""
+    call = (kernel.entry, kernel.args, kernel.global_size, kernel.local_size, kernel.shared_memory, kernel.clear)
+    values = (*call, kernel.describe_operator())
+    return {name: value for name, value in zip(FUNCTION_FIELDS, values, strict=True) if value}
+
+
+def wants_line_tables(flags: Sequence[str]) -> bool:
+    """Whether CUDA's output will name its source by a whole path, which a profiler must be able to open."""
+    return any(re.fullmatch(r"--?(lineinfo|generate-line-info|G|device-debug)", flag) for flag in flags)

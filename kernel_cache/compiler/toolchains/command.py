@@ -4,28 +4,54 @@ import os
 import re
 from typing import Any
 
-from kernel_cache.compiler.flags import anchor, include_folders
+from kernel_cache.compiler.dependencies import variables
+from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.reads import Reads
+from kernel_cache.compiler.depfile import parse_depfile
+from kernel_cache.compiler.flags import anchor
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.includes import reachable
+from kernel_cache.compiler.job import Output
 from kernel_cache.compiler.program import identify
 from kernel_cache.compiler.scratch import Scratch, in_project
-from kernel_cache.compiler.toolchains.base import DEPFILE, Output, Toolchain
-from kernel_cache.errors import KernelCacheError
+from kernel_cache.compiler.toolchains.base import Toolchain
+from kernel_cache.errors import KernelCacheError, UncacheableError
+from kernel_cache.pack.binary.symbols import describe_missing_function, functions_of
+from kernel_cache.pack.info import read_info_bytes
 from kernel_cache.pack.names import REQUEST_LABEL
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.request import read_info_bytes
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.template import expand, placeholders
 from kernel_cache.store.meta import KernelMeta
 
+_DEPFILE = "reads.d"
+
 
 class CommandToolchain(Toolchain):
+    """Runs the command that a kernel names, for any other compiler."""
+
+    name_in_keys = "command"
+    # It may run any compiler.
+    lesser_variables = (*Toolchain.lesser_variables, *variables.OF_CC, *variables.OF_NVCC, *variables.LESSER_OF_NVCC)
+
     def __init__(self, kernel: Kernel, host: Host) -> None:
         super().__init__(kernel, host, identify(host, kernel.command or (), "check the first word of 'command'"))
 
-    def fields(self) -> dict[str, Any]:
-        own = {"command": self.program.command[1:], "outputs": self.kernel.outputs, "flags": self.kernel.flags}
-        return super().fields() | own
+    def paths(self) -> list[str]:
+        return [*super().paths(), os.environ.get("PYTHONPATH", "")]
+
+    def fields(self, places: Places) -> dict[str, Any]:
+        command, flags = places.for_key(self.program.command[1:]), places.for_key(self.kernel.flags)
+        return super().fields(places) | {"command": command, "outputs": self.kernel.outputs, "flags": flags}
+
+    def given_flags(self) -> list[str]:
+        return list(self.kernel.flags)
+
+    def named_files(self, scratch: Scratch) -> list[str]:
+        listed = parse_depfile(os.fsdecode(scratch.read(_DEPFILE))) if "depfile" in placeholders(self.words()) else []
+        return [*super().named_files(scratch), *map(scratch.locate, listed)]
+
+    def list_reads(self, scratch: Scratch) -> Reads:
+        raise UncacheableError("a command does not list all that it reads")
 
     def version(self, scratch: Scratch) -> str:
         return os.path.basename(self.program.command[0])
@@ -33,11 +59,10 @@ class CommandToolchain(Toolchain):
     def compile(self, scratch: Scratch) -> Output:
         kernel = self.kernel
         program, *given = self.program.command
-        anchored, command_files = anchor(given, self.root)
+        anchored = anchor(given, self.root)[0]
         # Placeholders bring their own paths, and an old output in the project must not be written over.
         is_kept = [bool(placeholders([word])) or word.endswith(kernel.outputs) for word in given]
         template = [old if kept else new for old, new, kept in zip(given, anchored, is_kept, strict=True)]
-        flags, flag_files = self.flags()
         for output in kernel.outputs:
             os.makedirs(os.path.join(scratch.path, os.path.dirname(output)), exist_ok=True)
         values: dict[str, str | list[str]] = {
@@ -46,41 +71,28 @@ class CommandToolchain(Toolchain):
             "source": in_project(kernel.source),
             "output": kernel.outputs[0] if kernel.outputs else "",
             "outdir": ".",
-            "depfile": DEPFILE,
+            "depfile": _DEPFILE,
+            "sources": list(map(in_project, kernel.sources)),
             "inputs": list(map(in_project, kernel.inputs)),
-            "flags": flags,
+            "flags": self.flags(),
             "defines": [f"{name}={value}" for name, value in kernel.defines],
             "include_dirs": list(map(in_project, kernel.include_dirs)),
             "arch": list(kernel.arch),
         }
-        _, warnings = scratch.run([program, *expand(template, values)])
-        folders = [os.path.dirname(in_project(kernel.source)), *map(in_project, kernel.include_dirs)]
-        folders += include_folders([*template, *flags])
-        has_depfile = "depfile" in placeholders(template)
-        reads = self.reads(scratch, folders, command_files + flag_files, depfile=has_depfile)
-        if not has_depfile:  # then whatever `#include` lines can reach is the best that can be known
-            reads.headers, missing = reachable(reads.headers[0], folders, self.dependencies.scanned)
-            reads.optional += missing
-        reads.headers += self._also_in_project(reads.headers)
-        return Output(self._collect(scratch), warnings, reads)
-
-    def _also_in_project(self, headers: list[str]) -> list[str]:
-        """A compiler may list real paths, which say nothing of whether another checkout has its own copy."""
-        folders = [os.path.realpath(os.path.join(self.root, each)) for each in (".", *self.kernel.include_dirs)]
-        relative = tuple(
-            os.path.join(real, "")
-            for real, given in zip(folders, (".", *self.kernel.include_dirs), strict=True)
-            if not os.path.isabs(given)
-        )
-        return [in_project(os.path.relpath(path, self.root)) for path in headers if path.startswith(relative)]
+        _, warnings = scratch.compile([program, *expand(template, values)])
+        return self.output(self._collect(scratch), warnings)
 
     def _collect(self, scratch: Scratch) -> KernelPack:
         kernel = self.kernel
-        first, *further = kernel.outputs or [self._find_pair(scratch)]
-        files = {os.path.basename(output): scratch.read(output) for output in further}
+        first, *extra = kernel.outputs or [self._find_pair(scratch)]
+        files = {os.path.basename(output): scratch.read(output) for output in extra}
         needs = {"gpu_archs": [arch for arch in kernel.arch if re.match("sm_|compute_", arch)]}
         if not first.endswith(".json"):
-            return self.pack(scratch, scratch.read(first), os.path.splitext(first)[1], needs, files=files)
+            binary, suffix = scratch.read(first), os.path.splitext(first)[1]
+            functions = functions_of(binary, suffix)
+            if functions is not None and kernel.entry not in functions:
+                raise scratch.failure(describe_missing_function(kernel.entry, functions))
+            return self.pack(binary, suffix, kernel.entry, needs, files)
         try:
             pair = KernelPack.load(os.path.join(scratch.path, first))
         except KernelCacheError as error:
@@ -88,9 +100,8 @@ class CommandToolchain(Toolchain):
         if (request := read_info_bytes(pair.path)) is not None:
             files[REQUEST_LABEL] = request
         args = pair.json_info.args if kernel.args is None else kernel.args
-        pack = KernelPack.create(
-            self.name, pair.binary, pair.suffix, {**pair.metadata, **self.clearing()}, files, args=args
-        )
+        metadata = {**pair.metadata, **self.clearing()}
+        pack = KernelPack.create(self.name, pair.binary, pair.suffix, metadata, files, args=args)
         return self.with_launch_sizes(pack, needs | {"cpu_features": list(pair.json_info.needs.cpu_features)})
 
     def _find_pair(self, scratch: Scratch) -> str:

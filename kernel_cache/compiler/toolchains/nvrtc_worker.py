@@ -1,6 +1,8 @@
-"""A program that runs NVRTC once: `LIBRARY SOURCE cubin|ptx OPTION...` writes the file `out`.
+"""A program that runs NVRTC once: `MARK LIBRARY SOURCE OUTPUT cubin|ptx OPTION...`.
 
-With the library alone it prints the version. It imports nothing of kcache's, so that it starts quickly.
+It instantiates the C++ names in OUTPUT.names, one to a line, and writes their symbols to OUTPUT.symbols.
+Looking for the path MARK tells a watcher that Python's own start is over. With no source, it prints the version.
+It imports nothing of kcache's, so that it starts quickly.
 """
 
 import ctypes
@@ -8,7 +10,8 @@ import os
 import sys
 
 
-def main(library: str, source: str | None = None, kind: str = "cubin", *options: str) -> int:
+def main(mark: str, library: str, source: str | None = None, out: str = "", kind: str = "", *options: str) -> int:
+    os.access(mark, os.F_OK)
     nvrtc = ctypes.CDLL(library)
     if source is None:
         major, minor = ctypes.c_int(), ctypes.c_int()
@@ -27,6 +30,10 @@ def main(library: str, source: str | None = None, kind: str = "cubin", *options:
     with open(source, "rb") as file:
         text = file.read().removeprefix(b"\xef\xbb\xbf")
     status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, os.fsencode(source), 0, None, None)
+    with open(out + ".names", "rb") as file:
+        names = file.read().splitlines()
+    for name in names:
+        status = status or nvrtc.nvrtcAddNameExpression(program, name)
     if status == 0:
         words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
         status = nvrtc.nvrtcCompileProgram(program, len(options), words)
@@ -35,8 +42,13 @@ def main(library: str, source: str | None = None, kind: str = "cubin", *options:
         nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
         sys.stderr.buffer.write(nvrtc.nvrtcGetErrorString(status) + b"\n")
         return 1
-    with open("out", "wb") as output:
+    with open(out, "wb") as output:
         output.write(fetch(kind.upper()))
+    with open(out + ".symbols", "wb") as output:
+        for name in names:
+            symbol = ctypes.c_char_p()
+            nvrtc.nvrtcGetLoweredName(program, name, ctypes.byref(symbol))
+            output.write((symbol.value or name) + b"\n")
     return 0
 
 

@@ -4,17 +4,22 @@ DEVICE is the JSON of its identity. `kernels.json` describes the kernels, and th
 """
 
 import json
+import os
+import re
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import pyopencl as cl
 
-from kernel_cache.runtime.opencl_devices import bare_program, identify_device
+from kernel_cache.compiler.watch.events import END_MARK, START_MARK
+from kernel_cache.hardware.opencl import bare_program, identify_device
 
 
 def main(identity: str, options: str) -> int:
     warnings.simplefilter("ignore")  # PyOpenCL's own note that there is a log
+    of_python = _loaded_libraries()
     devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
     device = next((each for each in devices if identify_device(each) == json.loads(identity)), None)
     if device is None:
@@ -22,31 +27,41 @@ def main(identity: str, options: str) -> int:
         return 1
     with open("main.cl", "rb") as source:
         program = bare_program(cl.Context([device]), source.read())
+    # What a driver reads to find its devices differs from host to host, but the libraries that it loads do the work.
+    for path in (START_MARK, *sorted(_loaded_libraries() - of_python)):
+        os.access(path, os.F_OK)
     failure = None
     try:
-        program._build(options=options.encode(errors="surrogateescape"), devices=[device])
+        program._build(options.encode(errors="surrogateescape"), [device])  # noqa: SLF001 (see bare_program)
     except cl.Error as error:
         failure = str(error)
     log = program.get_build_info(device, cl.program_build_info.LOG).strip()
     sys.stderr.write(log or failure or "")
     if failure:
         return 1
-    with open("kernels.json", "w") as listing:
-        json.dump({kernel.function_name: _pointers(kernel) for kernel in program.all_kernels()}, listing)
     with open("out", "wb") as output:
         output.write(program.get_info(cl.program_info.BINARIES)[0])
+    os.access(END_MARK, os.F_OK)
+    with open("kernels.json", "w") as listing:
+        json.dump({kernel.function_name: _parameters(kernel) for kernel in program.all_kernels()}, listing)
     return 0
 
 
-def _pointers(kernel: Any) -> list[bool]:
-    """Whether each parameter takes a buffer; nothing if the driver does not say."""
-    buffers = (cl.kernel_arg_address_qualifier.GLOBAL, cl.kernel_arg_address_qualifier.CONSTANT)
+def _loaded_libraries() -> set[str]:
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        return set(map(os.fsdecode, re.findall(rb"(?m) r-xp .*? (/.*)$", maps.read())))
+    return set()
+
+
+def _parameters(kernel: Any) -> str:
+    """Return a letter for each: g for a buffer, l for local memory and v for a value; none if the driver cannot say."""
+    space = cl.kernel_arg_address_qualifier
+    letters = {space.GLOBAL: "g", space.CONSTANT: "g", space.LOCAL: "l"}
     try:
-        return [
-            kernel.get_arg_info(at, cl.kernel_arg_info.ADDRESS_QUALIFIER) in buffers for at in range(kernel.num_args)
-        ]
+        qualifier = cl.kernel_arg_info.ADDRESS_QUALIFIER
+        return "".join(letters.get(kernel.get_arg_info(at, qualifier), "v") for at in range(kernel.num_args))
     except cl.Error:
-        return []
+        return ""
 
 
 if __name__ == "__main__":

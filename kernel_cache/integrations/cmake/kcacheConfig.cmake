@@ -1,4 +1,4 @@
-# find_package(kcache) finds this file with -Dkcache_DIR="$(kcache --cmake-dir)".
+# find_package(kcache) finds this file with -Dkcache_DIR="$(kcache --cmake-dir)", and under scikit-build-core by itself.
 
 if(CMAKE_VERSION VERSION_LESS 3.20)
   set(kcache_FOUND FALSE)
@@ -19,12 +19,16 @@ endif()
 cmake_policy(PUSH)
 cmake_policy(VERSION 3.20)
 
-# kcache_add_kernels(<target> [MANIFEST <file>] [OUT <dir>] [LINK <name>] [EMBED <name>])
+include("${CMAKE_CURRENT_LIST_DIR}/kcacheInherit.cmake")
+
+# kcache_add_kernels(<target> [MANIFEST <file>] [OUT <dir>] [LINK <name>] [EMBED <name>] [INHERIT]
+#                    [FLAGS <flag>...] [DEFINES <name[=value]>...] [INCLUDE_DIRS <dir>...] [DEPENDS <file|target>...])
 #
 # Builds a manifest's kernels into OUT as part of `all`. With EMBED, <target> is a static library that holds
 # them, and whoever links it can include <name>.h. The target's property KCACHE_OUT is the folder.
 function(kcache_add_kernels target)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "MANIFEST;OUT;LINK;EMBED" "")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "INHERIT" "MANIFEST;OUT;LINK;EMBED" "FLAGS;DEFINES;INCLUDE_DIRS;DEPENDS")
+  list(REMOVE_ITEM ARG_KEYWORDS_MISSING_VALUES FLAGS DEFINES INCLUDE_DIRS DEPENDS) # a list may be empty
   if(ARG_UNPARSED_ARGUMENTS OR ARG_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR "kcache_add_kernels: cannot use ${ARG_UNPARSED_ARGUMENTS} ${ARG_KEYWORDS_MISSING_VALUES}")
   endif()
@@ -58,14 +62,22 @@ function(kcache_add_kernels target)
       if(CMAKE_SYSROOT AND CMAKE_${language}_COMPILE_OPTIONS_SYSROOT)
         string(APPEND words " \"${CMAKE_${language}_COMPILE_OPTIONS_SYSROOT}${CMAKE_SYSROOT}\"")
       endif()
+      if(CMAKE_${language}_COMPILER_EXTERNAL_TOOLCHAIN AND CMAKE_${language}_COMPILE_OPTIONS_EXTERNAL_TOOLCHAIN)
+        set(toolchain "${CMAKE_${language}_COMPILER_EXTERNAL_TOOLCHAIN}")
+        string(APPEND words " \"${CMAKE_${language}_COMPILE_OPTIONS_EXTERNAL_TOOLCHAIN}${toolchain}\"")
+      endif()
       list(APPEND compilers "${variable}=${words}")
     endif()
   endforeach()
   if(CMAKE_CUDA_HOST_COMPILER)
     list(APPEND compilers "NVCC_CCBIN=${CMAKE_CUDA_HOST_COMPILER}")
   endif()
+  if(CMAKE_CROSSCOMPILING AND CMAKE_OBJCOPY)
+    list(APPEND compilers "OBJCOPY=${CMAKE_OBJCOPY}")
+  endif()
 
-  set(options)
+  _kcache_plan_settings(${target} "${state}" settings)
+  list(TRANSFORM settings PREPEND "--inherit=" OUTPUT_VARIABLE options)
   set(table)
   # Elsewhere, the folder may hold the kernels of other projects.
   cmake_path(IS_PREFIX CMAKE_BINARY_DIR "${out}" is_in_build_tree)
@@ -99,7 +111,7 @@ function(kcache_add_kernels target)
     # For Make, CMake adds each depfile to the earlier ones, and a source that is gone would then rebuild for ever.
     COMMAND "${CMAKE_COMMAND}" -E rm -f "${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${runner}.dir/compiler_depend.internal"
     COMMAND "${CMAKE_COMMAND}" -E touch "${stamp}"
-    DEPENDS "${manifest}"
+    DEPENDS "${manifest}" ${settings} ${ARG_DEPENDS}
     DEPFILE "${state}/reads.d"
     COMMENT "Building the kernels of ${target}"
     VERBATIM)
@@ -108,12 +120,22 @@ function(kcache_add_kernels target)
     add_custom_target(${runner} DEPENDS "${stamp}")
     add_library(${target} STATIC ${table})
     add_dependencies(${target} ${runner})
+    _kcache_at_end("${CMAKE_SOURCE_DIR}" _kcache_pass_on_dependencies ${target} ${runner})
     target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${state}/include>")
     set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   else()
     add_custom_target(${target} ALL DEPENDS "${stamp}")
   endif()
   set_target_properties(${target} PROPERTIES KCACHE_OUT "${out}")
+endfunction()
+
+# With EMBED, the kernels are built by a target of their own, which must also wait for add_dependencies(<target> ...).
+function(_kcache_pass_on_dependencies target runner)
+  get_target_property(earlier ${target} MANUALLY_ADDED_DEPENDENCIES)
+  list(REMOVE_ITEM earlier ${runner})
+  if(earlier)
+    add_dependencies(${runner} ${earlier})
+  endif()
 endfunction()
 
 cmake_policy(POP)

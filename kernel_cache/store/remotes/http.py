@@ -1,92 +1,91 @@
 """A static host, which serves either the objects of a bucket or a plain `kernel_meta` directory."""
 
-import urllib.error
-import urllib.request
+import zlib
 from base64 import b64encode
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-from kernel_cache.errors import DamagedError, NotAKernelError, RemoteError
-from kernel_cache.pack.files import OtherFiles, absent
-from kernel_cache.pack.pack import KernelPack
-from kernel_cache.pack.reader import read_pack_from
-from kernel_cache.store.portable import MAX_OBJECT_BYTES
-from kernel_cache.store.remotes.base import Remote
+from kernel_cache.errors import DamagedError, RemoteError
+from kernel_cache.log import logger
+from kernel_cache.pack.files import MAX_OBJECT_BYTES, PastLimitError
+from kernel_cache.store.remotes.remote import Remote
 from kernel_cache.store.remotes.url import RemoteUrl
 
 _CHUNK_BYTES = 1 << 20
 
 
 class HttpRemote(Remote):
+    """Reads each object from under the URL's path."""
+
+    options = None  # the query is sent along, as a signed URL needs
+
     def __init__(self, url: RemoteUrl, timeout: float) -> None:
         super().__init__(url, timeout)
-        self._timeout = timeout
-        handlers: list[Any] = [_Redirects]
-        if url.scheme == "https":
-            import ssl
+        import ssl  # noqa: PLC0415 (both are slow to import, and a hit on this host needs neither)
+        import urllib.request  # noqa: PLC0415
 
-            # One for all requests: loading the system's certificates takes longer than a request.
-            handlers.append(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
-        self._opener = urllib.request.build_opener(*handlers)
+        class Redirects(urllib.request.HTTPRedirectHandler):
+            """Refuses to follow a redirect from HTTPS to anything less, and tells the password to no other server."""
 
-    def get(self, name: str, limit: int = MAX_OBJECT_BYTES) -> bytes | None:
+            def redirect_request(self, request: urllib.request.Request, *details: Any) -> urllib.request.Request | None:
+                if not str(details[-1]).startswith(("https://", f"{request.type}://")):
+                    raise RemoteError("it redirects to a URL that is not HTTPS")
+                following = super().redirect_request(request, *details)
+                password = request.get_header("Authorization")
+                if following and password and _is_same_server(request.full_url, following.full_url):
+                    following.add_unredirected_header("Authorization", password)
+                return following
+
+        # One context for all requests: loading the system's certificates takes longer than a request.
+        context = ssl.create_default_context() if url.scheme == "https" else None
+        self._opener = urllib.request.build_opener(Redirects, urllib.request.HTTPSHandler(context=context))
+        self._urllib = urllib
+        self._doubts_credentials = bool(url.user or url.password or url.query)
+
+    def get(self, name: str) -> bytes | None:
+        return self.get_file(name, MAX_OBJECT_BYTES)
+
+    def get_file(self, name: str, limit: int) -> bytes | None:
         url = self.url
         address = f"{url.scheme}://{url.authority}{quote(f'/{url.path}'.rstrip('/'), '/%')}/{quote(name)}"
-        request = urllib.request.Request(f"{address}?{url.query}" if url.query else address)
+        request = self._urllib.request.Request(f"{address}?{url.query}" if url.query else address)
         request.add_header("User-Agent", "kcache")
         if url.user or url.password:
             credentials = b64encode(f"{url.user}:{url.password}".encode()).decode()
             request.add_unredirected_header("Authorization", f"Basic {credentials}")
         try:
-            with self._opener.open(request, timeout=self._timeout) as response:
-                parts, size = [], 0
-                while size + (response.length or 0) <= limit and (part := response.read(_CHUNK_BYTES)):
-                    parts.append(part)
-                    size += len(part)
-                if size + (response.length or 0) > limit:
-                    raise DamagedError(f"{self.place}{name}: is past the limit of {limit >> 20:,} MiB")
-                if response.length:
-                    raise RemoteError("it closed the connection in the middle of an answer")
-                return b"".join(parts)
-        except urllib.error.HTTPError as error:
+            with self._opener.open(request, timeout=self.timeout) as response:
+                self._doubts_credentials = False
+                return _read_body(response, f"{url}/{name}", limit)
+        except self._urllib.error.HTTPError as error:
             with error:
-                if error.code in (404, 410):
+                # Many hosts say 403 for what they lack, so as not to tell what they have.
+                if error.code == 403 and self._doubts_credentials and not name.endswith(".kpack"):
+                    self._doubts_credentials = False
+                    logger().warning("kcache: %s: HTTP status 403 is taken for a miss; check the credentials", url)
+                if error.code in (403, 404, 410):
                     return None
                 raise RemoteError(f"HTTP status {error.code} {error.reason}") from None
-        except urllib.error.URLError as error:
+        except self._urllib.error.URLError as error:
             raise RemoteError(str(error.reason)) from None
 
-    def entry(self, name: str, data: bytes | None) -> KernelPack | None:
-        if data is not None:
-            return super().entry(name, data)
-        files = _Served(self)
+
+def _read_body(response: Any, shown: str, limit: int) -> bytes:
+    """A host may compress what it serves unasked, as one does whose files were uploaded compressed."""
+    is_compressed = response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip", "deflate")
+    inflater, parts, size = zlib.decompressobj(zlib.MAX_WBITS | 32), [], 0
+    while size + (response.length or 0) <= limit and (part := response.read(_CHUNK_BYTES)):
         try:
-            pack = read_pack_from(f"{self.place}{name}.json", files)
-        except FileNotFoundError:
-            return None
-        except NotAKernelError as error:
-            raise DamagedError(str(error)) from None
-        files.exists(f"{self.place}{name}.info")  # now, so that storing the pack makes no request
-        return pack
+            parts.append(inflater.decompress(part, limit + 1 - size) if is_compressed else part)
+        except zlib.error as error:
+            raise DamagedError(f"{shown}: cannot be inflated: {error}") from None
+        size += len(parts[-1])
+    if size + (response.length or 0) > limit:
+        raise PastLimitError(f"{shown}: is past the limit of {limit >> 20:,} MiB")
+    if response.length:
+        raise RemoteError("it closed the connection in the middle of an answer")
+    return b"".join(parts)
 
 
-class _Served(OtherFiles):
-    """The files of one entry, each asked for once."""
-
-    def __init__(self, remote: HttpRemote) -> None:
-        self._remote = remote
-        self._files: dict[str, bytes | None] = {}
-
-    def read(self, path: str, limit: int) -> bytes:
-        if path not in self._files:
-            self._files[path] = self._remote.get(path.removeprefix(self._remote.place), limit)
-        if (data := self._files[path]) is None:
-            raise absent(path)
-        return data
-
-
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, request: urllib.request.Request, *details: Any) -> urllib.request.Request | None:
-        if not str(details[-1]).startswith(("https://", f"{request.type}://")):
-            raise RemoteError("it redirects to a URL that is not HTTPS")
-        return super().redirect_request(request, *details)
+def _is_same_server(before: str, after: str) -> bool:
+    return urlsplit(before)[:2] == urlsplit(after)[:2]

@@ -5,60 +5,73 @@ Like a lock, it only saves work. A holder that loses it goes on, and both result
 
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from kernel_cache.errors import KernelCacheError
 from kernel_cache.store.remotes.connection import Connection
 
-_FIRST_POLL_SECONDS = 0.02
-_LONGEST_POLL_SECONDS = 1.0
+# (process, thread, remote, name) of each lease held, because a build may itself ask for the key being built.
+_held: set[tuple[int, threading.Thread, str, str]] = set()
+
+
+def new_token() -> str:
+    return f"process {os.getpid()} on {os.uname().nodename} #{os.urandom(8).hex()}"
 
 
 class Lease:
-    """Leaving the `with` block gives the lease back, if `acquire` got it."""
+    """The lease on one name. `write` makes a call to the remote, or returns None if that has been given up on."""
 
-    def __init__(self, connection: Connection, name: str) -> None:
+    kind = "lease"
+    pauses = (0.02, 1.0)
+    look_every = 0.0
+    successes_seen = 0
+
+    def __init__(
+        self,
+        connection: Connection,
+        name: str,
+        write: Callable[[Callable[[Any], str]], str | None],
+        is_answering: Callable[[], bool],
+        warn: Callable[[str], object],
+    ) -> None:
+        self.name = name
         self._connection = connection
-        self._name = name
-        self._pid = os.getpid()
-        self._token = f"process {self._pid} on {os.uname().nodename} #{os.urandom(8).hex()}"
+        self._write = write
+        self._is_answering = is_answering
+        self._warn = warn
+        self._owner = (os.getpid(), threading.current_thread(), str(connection.url), name)
+        self._token = new_token()
+        self._holder: str | None = None
         self._done = threading.Event()
-        self._is_held = False
-        self.holder = ""
 
-    def acquire(self, timeout: float, give_up: Callable[[float], bool]) -> bool:
-        """Wait for it until `timeout`, or until `give_up(seconds waited)`."""
-        started, pause = time.monotonic(), _FIRST_POLL_SECONDS
-        while True:
-            self.holder = self._connection.call_briefly(lambda remote: remote.acquire(self._name, self._token))
-            if self.holder == self._token:
-                self._is_held = True
-                with suppress(RuntimeError):  # with no thread, it runs out as a dead holder's would
-                    threading.Thread(target=self._keep, name="kcache-lease", daemon=True).start()
-                return True
-            time.sleep(pause)
-            pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
-            waited = time.monotonic() - started
-            if give_up(waited) or waited >= timeout:
-                return False
+    def try_acquire(self) -> bool:
+        if self._owner in _held:
+            return True
+        self._holder = self._write(lambda remote: remote.acquire(self.name, self._token))
+        if self._holder == self._token:
+            _held.add(self._owner)
+            with suppress(RuntimeError):  # with no thread, it runs out as a dead holder's would
+                threading.Thread(target=self._keep, name="kcache-lease", daemon=True).start()
+        return self._holder in (None, self._token)
 
-    def abandon(self) -> None:
-        """Let it run out, since the remote is not answering."""
-        self._is_held = False
+    def holder(self) -> tuple[str, str] | None:
+        return (self._holder.partition(" #")[0][:200], self._holder) if self._holder else None
 
-    def __enter__(self) -> "Lease":
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
+    def release(self) -> None:
+        if self._holder != self._token or os.getpid() != self._owner[0]:
+            return
         self._done.set()
-        if self._is_held and os.getpid() == self._pid:
+        _held.discard(self._owner)
+        if self._is_answering():  # otherwise it runs out, and the job does not wait for the remote again
             with suppress(KernelCacheError):
-                self._connection.call_briefly(lambda remote: remote.release(self._name, self._token))
+                self._connection.call_briefly(lambda remote: remote.release(self.name, self._token))
 
     def _keep(self) -> None:
-        while not self._done.wait(self._connection.url.lease_seconds / 3):
-            with suppress(KernelCacheError):
-                if not self._connection.call_briefly(lambda remote: remote.renew(self._name, self._token)):
+        while not self._done.wait(self._connection.call(lambda remote: remote.lease_seconds) / 3):
+            try:
+                if not self._connection.call_briefly(lambda remote: remote.renew(self.name, self._token)):
                     return
+            except KernelCacheError as error:
+                self._warn(f"{error}; the lease is not renewed, so other hosts may build the same kernel")

@@ -5,41 +5,39 @@ copy of the library has threads of its own, and the dynamic loader takes another
 """
 
 import os
+import shutil
 import sys
+import tempfile
 import threading
+from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
 from kernel_cache.errors import RemoteError, install_advice
-
-try:
-    from obstore import _obstore
-except ImportError as error:
-    raise RemoteError(install_advice("obstore", "s3")) from error
+from kernel_cache.forks import PerProcess
 
 _libraries: dict[int, Any] = {}
-_locks: dict[int, threading.Lock] = {}
+_locks: "PerProcess[threading.Lock]" = PerProcess()
 
 
 def native_library() -> Any:
-    pid = os.getpid()
-    with _locks.setdefault(pid, threading.Lock()):
-        if pid not in _libraries:
-            _libraries[pid] = _load_copy() if _libraries else _obstore
-        return _libraries[pid]
+    try:
+        from obstore import _obstore  # noqa: PLC0415 (slow to import, and a hit on this host does not need it)
+    except ImportError as error:
+        raise RemoteError(install_advice("obstore", "s3")) from error
+    with _locks.get(threading.Lock):
+        if os.getpid() not in _libraries:
+            _libraries[os.getpid()] = _load_copy(_obstore) if _libraries else _obstore
+        return _libraries[os.getpid()]
 
 
-def _load_copy() -> Any:
-    import importlib.util
-    import shutil
-    import tempfile
-
+def _load_copy(original: Any) -> Any:
     # Loading it registers submodules, which would change what the program's own obstore raises.
     modules = {name: module for name, module in sys.modules.copy().items() if name.startswith("obstore.")}
     try:
         with tempfile.NamedTemporaryFile(prefix="kcache-obstore-", suffix=".so") as copy:
-            shutil.copyfile(str(_obstore.__file__), copy.name)
-            spec: Any = importlib.util.spec_from_file_location(_obstore.__name__, copy.name)
-            spec.loader.exec_module(library := importlib.util.module_from_spec(spec))
+            shutil.copyfile(original.__file__, copy.name)
+            spec: Any = spec_from_file_location(original.__name__, copy.name)
+            spec.loader.exec_module(library := module_from_spec(spec))
         return library
     finally:
         sys.modules.update(modules)

@@ -1,26 +1,17 @@
 """A remote's URL, and how to speak of it without its credentials."""
 
-import os
 import re
+from collections.abc import Iterable
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from kernel_cache.errors import ArgumentError, suggestion
-from kernel_cache.store.units import parse_duration
+from kernel_cache.errors import ArgumentError
+from kernel_cache.units import parse_duration, parse_switch
 
-# The options of each scheme. Any other query of an HTTP URL is sent along, as a signed URL needs.
-_OPTIONS = {
-    "redis": ("prefix", "expire", "lease"),
-    "rediss": ("prefix", "expire", "lease", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
-    "s3": ("endpoint", "region", "lease", "anonymous"),
-    "https": None,
-    "http": None,
-}
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHORTEST_SECRET = 3
 
 
 class RemoteUrl:
-    """No message quotes the text, since a mistake in it may put the password anywhere."""
+    """The parts of a remote's URL. No message quotes its text, since a mistake may put the password anywhere."""
 
     def __init__(self, text: str) -> None:
         if not text.strip().isprintable() or " " in text.strip():
@@ -33,35 +24,32 @@ class RemoteUrl:
         if parts.netloc and "@" in parts.path + parts.query + parts.fragment:
             raise ArgumentError("has an @ after its host; percent-encode that, and any / ? or # in its password")
         self.scheme = parts.scheme
-        if self.scheme not in _OPTIONS or not parts.hostname:
-            raise ArgumentError("must start with redis://, rediss://, s3://, https:// or http://, and then a name")
-        self.host = parts.hostname
+        self.host = parts.hostname or ""
         self.authority = parts.netloc.rpartition("@")[2]
         self.path = parts.path.strip("/")
-        self.query = parts.query
+        self.has_absolute_path = parts.path.startswith("/")
+        # Every kind of remote takes `readonly`, so none of them sees it.
+        self.query = "&".join(each for each in parts.query.split("&") if each.partition("=")[0] != "readonly")
         self.user, self.password = (unquote(each or "") for each in (parts.username, parts.password))
         self.options = dict(parse_qsl(parts.query))
-        known = _OPTIONS[self.scheme]
-        self.is_writable = known is not None
-        for name in self.options:
-            if known is not None and name not in known:
-                hint = suggestion(name, known) or f"; {self.scheme}:// takes {', '.join(known)}"
-                raise ArgumentError(f"has an unknown option{hint}")
-        if self.scheme.startswith("redis") and not re.fullmatch("[0-9]{0,6}", self.path):
-            raise ArgumentError("the path of a Redis URL is a database's number; use ?prefix= to share one")
-        self.lease_seconds = max(parse_duration(self.options.get("lease", 15) if known else 15), 0.3)
-        self.expire_seconds = parse_duration(self.options.get("expire", 0) if known else 0)
-        self._secrets = [self.user, self.password, *(() if known else (self.query, *self.options.values()))]
+        self.options.pop("readonly", None)
+        self.is_readonly = parse_switch(
+            dict(parse_qsl(parts.query, keep_blank_values=True)).get("readonly", "no") or "yes"
+        )
+
+    def duration(self, option: str, default: float) -> float:
+        """Return the seconds of an option such as `expire=30d`."""
+        return parse_duration(self.options.get(option, default))
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}/{self.path}".rstrip("/")
 
     __repr__ = __str__
 
-    def scrub(self, message: str) -> str:
-        """A library's or server's words, without any credential that they repeat."""
-        secrets = [*self._secrets, *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]
-        forms = {form for secret in secrets if len(secret) >= _SHORTEST_SECRET for form in (secret, quote(secret, ""))}
-        for form in sorted(forms, key=len, reverse=True):
-            message = message.replace(form, "***")
-        return re.sub(r"(?<=://)[^/\s]*@", "", message)
+
+def without_secrets(message: str, secrets: Iterable[str]) -> str:
+    """Return a library's or server's words without any credential that they repeat."""
+    forms = {form for secret in secrets if len(secret) >= _SHORTEST_SECRET for form in (secret, quote(secret, ""))}
+    for form in sorted(forms, key=len, reverse=True):
+        message = message.replace(form, "***")
+    return re.sub(r"(?<=://)[^/\s]*@", "", message)

@@ -1,0 +1,28 @@
+"""What has changed since a build was recorded."""
+
+from collections.abc import Iterator
+
+from kernel_cache.compiler.dependencies import check
+from kernel_cache.compiler.dependencies.facts import PLAN, STEPS, WATCHED, facts_in
+from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.recording import plan
+from kernel_cache.store.formats.deps import Groups
+
+
+def changes_since(job: Job, groups: Groups) -> Iterator[str]:
+    """Yield each reason why the build that has these groups is no answer to the job."""
+    changed = False
+    for change in (change for group in groups.values() for change in check.changes(job.host, job.places, group)):
+        changed = True
+        yield change
+    # A changed file would change the plan too, and says more.
+    if not changed and (of_job := change_of_job(job, groups)):
+        yield of_job
+
+
+def change_of_job(job: Job, groups: Groups) -> str | None:
+    of_job = facts_in(groups.values(), (f"${WATCHED} ", f"${PLAN} ", f"${STEPS} "))
+    recorded_plan = [fact for fact in of_job if fact.kind != WATCHED]
+    if of_job == recorded_plan and (reason := job.why_doubtful()):
+        return f"that build was not watched, and {reason}"
+    return plan.plan_change(job, groups, recorded_plan) if recorded_plan else None

@@ -1,0 +1,1 @@
+"""Learning what a build depended on, from the watcher or else from the compiler, and making its record."""

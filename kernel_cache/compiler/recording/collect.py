@@ -1,0 +1,146 @@
+"""Making the dependency record of a build that has just finished.
+
+It has four groups: the project's files, the project's empty places, all that is outside the project, and what is
+known of the job. Kernels mostly share the last three.
+"""
+
+import os
+
+from xxhash import xxh3_128_hexdigest
+
+from kernel_cache.compiler.dependencies import facts, variables
+from kernel_cache.compiler.dependencies.facts import Fact, Surveyor
+from kernel_cache.compiler.dependencies.places import is_outside_project
+from kernel_cache.compiler.dependencies.reads import InputChangedError, Reads
+from kernel_cache.compiler.job import Job, Output
+from kernel_cache.compiler.recording.contents import Contents
+from kernel_cache.compiler.recording.observed import observed_reads
+from kernel_cache.compiler.recording.plan import learn_plan
+from kernel_cache.compiler.scratch import Scratch
+from kernel_cache.errors import UncacheableError, describe
+from kernel_cache.pack.canonical import encode
+from kernel_cache.store.formats.deps import Group, Groups
+
+
+def record_of(job: Job, scratch: Scratch, output: Output, started_ns: int) -> Groups:
+    """Return the groups by id, or raise UncacheableError. `started_ns` is when the compiler started."""
+    try:
+        return _Collector(job, scratch, output.reads or reads_of(job, scratch), started_ns).groups(output)
+    except OSError as error:
+        raise UncacheableError(describe(error, "one of its inputs")) from error
+
+
+def reads_of(job: Job, scratch: Scratch) -> Reads:
+    """Return what a job read: as it was watched, or else as its compiler lists it."""
+    if scratch.refusal is None:
+        return observed_reads(scratch, job.program.command[0], job.output_path)
+    try:
+        if reason := job.why_doubtful():
+            raise UncacheableError(reason)
+        return job.list_reads(scratch)
+    except UncacheableError as reason:
+        raise type(reason)(f"{reason}, and it cannot be watched here ({scratch.refusal})") from None
+
+
+class _Collector:
+    """Names and measures what one job read."""
+
+    def __init__(self, job: Job, scratch: Scratch, reads: Reads, started_ns: int) -> None:
+        self._job, self._scratch, self._reads, self._started_ns = job, scratch, reads, started_ns
+        self._hashes = job.host.hashes
+        self.places = job.places_after(reads)
+        self._surveyor = Surveyor(job.host, self.places)
+        self._own_files, self._own_places, self._others, self._of_job = (_empty_group() for _ in range(4))
+
+    def groups(self, output: Output) -> Groups:
+        job, reads = self._job, self._reads
+        optional = [
+            path for path in [*reads.optional, *job.named_files(self._scratch)] if not self._scratch.contains(path)
+        ]
+        files = list(dict.fromkeys([*reads.files, *filter(os.path.isfile, optional)]))
+        files = [path for path in files if os.path.normpath(path) not in job.keyed_files]
+        absent = [*reads.absent, *(path for path in optional if not os.path.exists(path))]
+        self._add_files(files)
+        self._add_absent(absent)
+        self._add_path_facts([*files, *absent, *reads.written])
+        for program in sorted(set(reads.programs)):
+            if path := job.host.which(program):
+                self._others["programs"][program] = self._hashes.digest(path, remember=True)
+                self._add_fact(facts.HOME, program)
+        for library in sorted(set(reads.libraries)):
+            self._add_fact(facts.LIBRARY, self.places.names_of(library)[0] if "/" in library else library)
+        for name in sorted(reads.probed_programs):
+            # A compiler takes nothing from a program that it finds and does not run. A script may.
+            if job.may_read_any_variable or not job.host.which(name):
+                self._add_fact(facts.FOUND, name)
+        self._add_what_is_not_watched(files, output)
+        groups = (self._own_files, self._own_places, self._others, self._of_job)
+        return {xxh3_128_hexdigest(encode(group)): group for group in groups}
+
+    def _add_files(self, paths: list[str]) -> None:
+        changed = []
+        names = {name for path in paths for name in self.places.names_of(path)}
+        for name in sorted(names):
+            is_outside = is_outside_project(name)
+            digest = self._hashes.unchanged_since(self.places.path_of(name), self._started_ns, remember=is_outside)
+            (self._others if is_outside else self._own_files)["files"][name] = digest
+            if digest is None:
+                changed.append(name)
+        if changed:
+            raise InputChangedError(f"{self.places.shown(changed[0])} changed while it was compiled")
+
+    def _add_absent(self, paths: list[str]) -> None:
+        # Remembered, since each CUDA kernel has the same thousand. A stale answer can only cause a miss.
+        known: dict[str, list[str]] = self._job.host.once(("absent", self.places.identity), dict)
+        for path in paths:
+            if path not in known:
+                known[path] = list(map(self._first_missing, self.places.names_of(path)))
+        for name in sorted({name for path in paths for name in known[path]}):
+            folder, leaf = os.path.split(name)
+            group = self._others if is_outside_project(name) else self._own_places
+            group["absent"].setdefault(folder, []).append(leaf)
+
+    def _first_missing(self, name: str) -> str:
+        """One missing folder stands for every file that was looked for in it."""
+        if os.access(self.places.path_of(name), os.F_OK):
+            raise InputChangedError(f"{self.places.shown(name)} appeared while it was compiled")
+        while "/" in name[1:] and not os.access(self.places.path_of(folder := os.path.dirname(name)), os.F_OK):
+            name = folder
+        return name
+
+    def _add_path_facts(self, used: list[str]) -> None:
+        used_folders = "\0".join(["", *{os.path.dirname(os.path.normpath(path)) + "/" for path in used}])
+        for kind, path in sorted(set(self._reads.path_facts)):
+            # That a folder exists says nothing more once the files that were looked for in it are recorded.
+            if kind == facts.FOLDER and f"\0{os.path.normpath(path)}/" in used_folders:
+                continue
+            if kind in (facts.FOLDER, facts.LINK) and self.places.leads_to_a_place(path):
+                continue
+            for name in self.places.names_of(path):
+                self._add_fact(kind, name, self._others if is_outside_project(name) else self._own_places)
+
+    def _add_what_is_not_watched(self, files: list[str], output: Output) -> None:
+        job = self._job
+        contents = Contents(job, self.places, files, output.binaries, self._scratch.traces)
+        contents.refuse_what_no_key_can_hold()
+        plan = learn_plan(job, self._scratch)
+        is_watched = [Fact(facts.WATCHED, "-", "-")] if self._scratch.refusal is None else []
+        self._of_job["programs"] |= dict.fromkeys(map(str, [*is_watched, *plan]))
+        keyed = set(job.lesser_variables)
+        if job.may_read_any_variable and not plan:
+            for path, script in contents.scripts():
+                keyed |= variables.mentioned_in(path, script)
+                if b"=native" in script:
+                    self._add_fact(facts.CPU, "-")
+        for name in sorted(keyed):
+            self._add_fact(facts.VARIABLE, name)
+        values = (variables.values_of(list(keyed)) | job.environment).values()
+        for place in sorted(contents.places_spelt(values) | output.pinned):
+            self._add_fact(facts.PIN, place, self._of_job)
+
+    def _add_fact(self, kind: str, subject: str, group: Group | None = None) -> None:
+        (group or self._others)["programs"][str(self._surveyor.measure(kind, subject))] = None
+
+
+def _empty_group() -> Group:
+    return {"files": {}, "programs": {}, "absent": {}}

@@ -1,0 +1,109 @@
+"""What the contents of a build's inputs and outputs say that no watcher sees: the clock, and paths spelt out.
+
+A result that spells out the path of a place is pinned to it, and another checkout compiles its own.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from kernel_cache.compiler.dependencies import variables
+from kernel_cache.compiler.dependencies.places import ROOT, Places
+from kernel_cache.compiler.includes import code_of, why_unkeyable
+from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.program import is_installed
+from kernel_cache.compiler.watch.trace import Trace
+from kernel_cache.errors import UncacheableError
+from kernel_cache.pack.binary.elf import has_compressed_sections
+from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
+
+_LARGEST_SEARCHED = 16 << 20
+_FILE_MACRO = rb"\b(__FILE__|__BASE_FILE__|__builtin_FILE|source_location)\b"
+# Bitcode, precompiled headers, LTO-IR, gzip, zstd and ZIP: a path in these does not stand in plain bytes.
+_OPAQUE_STARTS = (b"BC\xc0\xde", b"gpch", b"CPCH", b"\xed\x43\x4e\x7f", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\3\4")
+
+# With no public symbol to go by, nvcc names a relocatable module by its path. Two with one name cannot be linked.
+_NAMED_BY_ITS_PATH = rb"__cudaRegisterLinkedBinary_\w+_[0-9a-f]{8}_\d+\0"
+
+
+class Contents:
+    """The inputs of one build that are worth searching, and its outputs. Installed headers and libraries are not."""
+
+    def __init__(
+        self, job: Job, places: Places, files: Iterable[str], binaries: Sequence[bytes], traces: Iterable[Trace]
+    ) -> None:
+        self._job, self._places = job, places
+        # The first line of the program's own script may name its virtual environment, and is keyed without it.
+        self._inputs = {} if job.program.script is None else {job.program.command[0]: job.program.script}
+        for path in files:
+            is_wanted = not is_installed(path, job.program) or path.endswith((".py", ".pth"))
+            if is_wanted and (size := os.path.getsize(path)) <= _LARGEST_SEARCHED:
+                self._inputs[path] = read_start(path, size)
+        self._outputs = [*binaries, *(read_file(part, MAX_BINARY_BYTES) for trace in traces for part in trace.parts)]
+
+    def refuse_what_no_key_can_hold(self) -> None:
+        given = [(subject, os.fsencode(text)) for subject, text in self._job.given_texts()]
+        for subject, text in given:
+            if re.fullmatch(rb"(--?(gpu-architecture|arch|offload-arch)=)?native", text):
+                raise UncacheableError(f"{subject} depends on this machine's GPU; name the architecture")
+        sources = [(self._places.shown(names[0]), text) for names, text in self._own_sources()]
+        for subject, text in (*given, *sources):
+            if reason := why_unkeyable(text):
+                raise UncacheableError(f"{subject} {reason}")
+        if any(data.startswith(b"CPCH") for data in self._outputs) and "-fno-pch-timestamp" not in self._job.words():
+            raise UncacheableError("clang's precompiled header holds its files' times; add -Xclang -fno-pch-timestamp")
+
+    def scripts(self) -> Iterator[tuple[str, bytes]]:
+        """Yield each input that is text, with its path, except for Python's own library."""
+        for path, data in self._inputs.items():
+            if b"\0" not in data and ("/lib/python3" not in path or "-packages/" in path):
+                yield path, data
+
+    def places_spelt(self, values_of_variables: Iterable[str]) -> set[str]:
+        """Return the places that the result is pinned to.
+
+        An input that spells out a place leads there from any checkout, so it pins the result as an output does.
+        """
+        job, places = self._job, self._places
+        given = [text for _, text in job.given_texts()] + [
+            variables.for_key(each, places) for each in values_of_variables
+        ]
+        pinned = {
+            place for data in (*map(os.fsencode, given), *self._inputs.values()) for place in places.spelt_in(data)
+        }
+        for data in self._outputs:
+            pinned |= self._places_in_output(data)
+        # A compiler may turn a file's name into instructions that show no text.
+        if not any(re.search("-f(file|macro)-prefix-map=", word) for word in job.words()):
+            for names, text in self._own_sources():
+                if re.search(_FILE_MACRO, text) and re.search(_FILE_MACRO, code_of(text)):
+                    pinned.update(places.place_of(name) for name in names if re.match(r"\$\d", name))
+        return pinned
+
+    def _own_sources(self) -> Iterator[tuple[list[str], bytes]]:
+        for path, data in self._inputs.items():
+            if b"\0" not in data and not is_installed(path, self._job.program):
+                yield self._places.names_of(path), data
+
+    def _places_in_output(self, data: bytes) -> set[str]:
+        job, places = self._job, self._places
+        spellings = (os.fsencode, _as_ptx, _as_wide, _as_profile_name)
+        spelt = {place for encode in spellings for place in places.spelt_in(data, encode)}
+        # Debug information has the working folder by itself, and may give other paths from there.
+        has_root = any(os.fsencode(path) + b"\0" in data for path in {job.root, os.path.realpath(job.root)} - {"/"})
+        is_opaque = data.startswith(_OPAQUE_STARTS) or b".gnu.lto_" in data or has_compressed_sections(data)
+        if has_root or is_opaque or re.search(_NAMED_BY_ITS_PATH, data):
+            return spelt | (places.movable() - {ROOT}) | ({ROOT} if job.runs_in_root else set())
+        return spelt
+
+
+def _as_ptx(path: str) -> bytes:
+    return ", ".join(map(str, os.fsencode(path))).encode()
+
+
+def _as_wide(path: str) -> bytes:
+    return path.encode("utf-32-le", errors="surrogatepass")
+
+
+def _as_profile_name(path: str) -> bytes:
+    return os.fsencode(path.replace("/", "#"))

@@ -1,0 +1,1 @@
+"""Watching a process tree: which files it reads, runs, looks for and writes."""

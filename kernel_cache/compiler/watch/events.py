@@ -1,0 +1,20 @@
+"""The words in which a watcher reports. An event is one of these actions and a path, unless it says otherwise."""
+
+READ = "read"
+RUN = "run"
+LOOK = "look"  # asked whether the path exists, or what it is
+FOLLOW = "follow"  # asked where a symbolic link leads
+LIST = "list"
+IMPORT = "import"  # Python listed a folder to find a module
+WRITE = "write"  # made or replaced the file, whatever it held
+APPEND = "append"
+REMOVE = "remove"
+ALIAS = "alias"  # made a symbolic link: its path, a NUL, and where it leads
+CONNECT = "connect"  # a socket's path, or nothing for a network address
+VARIABLE = "variable"  # `NAME=value`, as a program was given it
+DOUBT = "doubt"  # did something that cannot be followed, in words
+
+# A relative path is reported as the folder that it starts from, this, and the path as it was spelt.
+FROM_FOLDER = "/.//./"
+# A program looks for these paths to say that only what it reads between them is part of the compile.
+START_MARK, END_MARK = "/kcache-compile-starts", "/kcache-compile-ends"

@@ -1,0 +1,41 @@
+"""What the OpenCL device, its compiler and its adapter share: a device's identity, and a program from source."""
+
+from collections.abc import Mapping
+from typing import Any
+
+__all__ = ["SPIRV", "SUFFIX", "VARIABLES", "bare_program", "describe_device", "identify_device"]
+
+SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # how a module starts that is no source
+SUFFIX = ".clbin"
+# Drivers read these as they build.
+VARIABLES = (
+    *("POCL_EXTRA_BUILD_FLAGS", "POCL_WORK_GROUP_METHOD", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME"),
+    *("POCL_VECTORIZER_FORCE_VECTOR_WIDTH", "POCL_VECTORIZER_PREFER_VECTOR_WIDTH", "POCL_LLVM_VERIFY"),
+    *("AMD_OCL_BUILD_OPTIONS", "AMD_OCL_BUILD_OPTIONS_APPEND", "AMD_OCL_LINK_OPTIONS", "AMD_OCL_LINK_OPTIONS_APPEND"),
+    *("CLOVER_EXTRA_BUILD_OPTIONS", "RUSTICL_FEATURES", "IGC_ExtraOCLOptions"),
+)
+
+
+def identify_device(device: Any) -> dict[str, str]:
+    platform = device.platform
+    return {
+        "platform": platform.name.strip(),
+        "platform_version": platform.version.strip(),
+        "device": device.name.strip(),
+        "device_version": device.version.strip(),
+        "driver": device.driver_version.strip(),
+    }
+
+
+def describe_device(identity: Mapping[str, str]) -> str:
+    return f"{identity['device']} ({identity['platform']} {identity['driver']})"
+
+
+def bare_program(context: Any, source: bytes) -> Any:
+    """Not a `pyopencl.Program`: that adds options and a cache of its own, which no key would hold."""
+    from pyopencl import _cl  # noqa: PLC0415 (optional)
+
+    try:
+        return _cl._Program(context, source)  # noqa: SLF001 (PyOpenCL has no public way)
+    except TypeError:  # some releases take only text
+        return _cl._Program(context, source.decode(errors="replace"))  # noqa: SLF001

@@ -1,0 +1,1 @@
+"""What the adapters of all runtimes share. Start with `runtime_cache.py`."""

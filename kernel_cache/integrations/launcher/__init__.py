@@ -1,0 +1,1 @@
+"""`kcache-cc`: caching a compiler command that some other build system has made up."""

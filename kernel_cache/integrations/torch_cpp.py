@@ -1,0 +1,145 @@
+"""torch.compile's C++: its libraries, its probes of the instruction set, and its precompiled header.
+
+torch's own keys for these hold absolute paths and leave out the compiler, so they are made here.
+"""
+
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from kernel_cache import RuntimeCache, RuntimeHook, describe_cpu, host_target
+
+HOOK = RuntimeHook("torch", oldest="2.13", newest="2.14")
+_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS")
+
+_STARTED = time.time()
+
+_cache = RuntimeCache("torch")
+# By the path of each plain header that torch was given for a precompiled one: how to make the real one.
+_precompilers: dict[str, Callable[[], str]] = {}
+_checked_files: set[str] = set()
+
+
+def hook_libraries(codecache: Any) -> None:
+    HOOK.replace(codecache, "_worker_compile_cpp", "lock_path cpp_builders", _build)
+    HOOK.replace(codecache, "_precompile_header", "header hashable_cmd_line compile_command", _put_off_precompiling)
+
+
+def hook_probes(module: Any) -> None:
+    HOOK.replace(module.VecISA, "check_build", "self code", _probe)
+
+
+def _put_off_precompiling(original: Any, header: str, hashable_cmd_line: str, **compile_command: Any) -> str:
+    """torch precompiles before it looks for the library. A plain header serves until something must be compiled."""
+    if _are_caches_off():
+        return str(original(header, hashable_cmd_line, **compile_command))
+    path: str = _codecache().write(f"#include <{header}>\n", "h", extra=hashable_cmd_line)[1]
+    _precompilers[path] = partial(original, header, hashable_cmd_line, **compile_command)
+    return path
+
+
+def _build(original: Any, lock_path: str, cpp_builders: Sequence[Any]) -> None:
+    for builder in cpp_builders:
+        target = builder.get_target_file_path()
+        # A precompiled header has 150 MB, and is of use only to a compile.
+        if target.endswith((".gch", ".pch")) or _are_caches_off():
+            original(lock_path, [builder])
+        elif target not in _checked_files or not os.path.exists(target):
+            _get_or_build(builder, Path(target), partial(original, lock_path, [builder]))
+            _checked_files.add(target)
+
+
+def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None:
+    words = shlex.split(builder.get_command_line())
+    fields = _toolchain(words[0]) | {"command": [_portable(word, str(target)) for word in words[1:]]}
+    if any("=native" in word for word in words):
+        fields["cpu"] = describe_cpu()
+    with _cache.cache.reserve(_cache.key("torch_cpp", fields)) as reservation:
+        if reservation.pack is None:
+            for header in _precompilers.keys() & words:
+                _precompile(header)
+            # torch would take an old file of this name, though another compiler or a killed one may have made it.
+            if target.exists() and target.stat().st_mtime < _STARTED:
+                target.unlink(missing_ok=True)
+            build()
+            reservation.store(_cache.pack("torch_cpp", {f"kernel{target.suffix}": target.read_bytes()}))
+        else:
+            _codecache().write_atomic(str(target), reservation.pack.binary, make_dirs=True)
+
+
+def _portable(word: str, target: str) -> str:
+    """Return a word of the command with a file by its contents, and with an installation's folder by its role."""
+    if word == target:
+        return "output" + Path(word).suffix
+    if word.startswith(os.path.dirname(os.path.dirname(target))) and os.path.isfile(word):
+        return sha256(Path(word).read_bytes()).hexdigest()
+    for role, folder in _folders():
+        word = word.replace(folder, role)
+    return word
+
+
+def _precompile(header: str) -> None:
+    """Make the precompiled header, and link it to where the compiler looks for one: beside the plain header."""
+    real = _precompilers[header]()
+    for suffix in (".gch", ".pch"):
+        if os.path.exists(real + suffix):
+            os.symlink(real + suffix, aside := f"{header}.{os.urandom(8).hex()}")
+            os.replace(aside, header + suffix)
+
+
+def _probe(original: Any, self: Any, code: str) -> bool:
+    """Only a success is kept: a failure may be this host's alone, and would make the whole fleet's code scalar."""
+    from torch._inductor.cpp_builder import get_cpp_compiler  # noqa: PLC0415 (torch is still importing when we are)
+
+    if _are_caches_off():
+        return bool(original(self, code))
+    fields = {"code": code, "flags": self.build_arch_flags(), "cpu": describe_cpu()}
+    key = _cache.key("torch_probe", _toolchain(get_cpp_compiler()) | fields)
+    if not _cache.cache.tiers.may_compile("torch"):  # a probe that fails has no entry, and must not fail the job
+        return bool(_cache.get(key) or original(self, code))
+    with _cache.cache.reserve(key) as reservation:
+        return bool(reservation.pack or (original(self, code) and reservation.store(_cache.pack(key.label, b"works"))))
+
+
+def _toolchain(compiler: str) -> dict[str, Any]:
+    """torch's hash of itself stands for its headers, and the compiler's version for the system's."""
+    torch = sys.modules["torch"]
+    return {
+        "torch": [str(torch.__version__), torch.version.git_version, _codecache().torch_key()],
+        "compiler": _identity(shutil.which(compiler) or compiler),
+        "python": sysconfig.get_config_var("SOABI"),
+        "host": host_target(),
+        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+
+
+@cache
+def _identity(compiler: str) -> list[str]:
+    from torch._inductor.cpp_builder import get_compiler_version_info  # noqa: PLC0415 (as above)
+
+    return [sha256(Path(compiler).read_bytes()).hexdigest(), get_compiler_version_info(compiler)]
+
+
+@cache
+def _folders() -> list[tuple[str, str]]:
+    torch = os.path.dirname(str(sys.modules["torch"].__file__))
+    folders = [("$TORCH", torch), ("$PYTHON_INCLUDE", sysconfig.get_path("include"))]
+    return [*folders, ("$ENVIRONMENT/", f"{sys.prefix}/"), ("$PYTHON/", f"{sys.base_prefix}/")]
+
+
+def _are_caches_off() -> bool:
+    return bool(_codecache().config.force_disable_caches)
+
+
+def _codecache() -> Any:
+    from torch._inductor import codecache  # noqa: PLC0415 (as above)
+
+    return codecache

@@ -1,0 +1,1 @@
+"""The devices. Each is one file, with its helpers named after it."""

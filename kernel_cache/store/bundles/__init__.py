@@ -1,1 +1,0 @@
-"""Bundles: a kernel_meta directory as one ZIP file."""

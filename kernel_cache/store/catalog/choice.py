@@ -1,0 +1,169 @@
+"""Choosing entries by their names and by what they say of themselves. Every command chooses in this way."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+from kernel_cache.errors import ArgumentError, KernelCacheError, brief, suggestion
+from kernel_cache.pack.enums import FusionType, OpPattern, Processor
+from kernel_cache.pack.signature import dtype_name
+from kernel_cache.store.catalog.place import Place
+from kernel_cache.store.catalog.summary import Summary, chips_of
+from kernel_cache.store.key import label_of
+from kernel_cache.store.trees.selection import Criteria, is_chip, is_operator, operator_hint
+from kernel_cache.units import parse_moment
+
+_DEVICE_PROCESSORS = {"ascend": "aicore"}
+_OF_OPERATORS: dict[str, Callable[[Any], Any]] = {
+    "op": str,
+    "dtype": dtype_name,
+    "fusion_type": FusionType.parse,
+    "pattern": OpPattern.parse,
+}
+
+
+class Filters(TypedDict, total=False):
+    """What an entry must be in order to be chosen. A time is a date, or how long ago."""
+
+    runtime: str | None
+    soc: str | None
+    op: str | None
+    dtype: str | None
+    fusion_type: str | None
+    pattern: str | None
+    older_than: float | str | datetime | None
+
+
+class Chosen(NamedTuple):
+    """The chosen names of one place. `problems` has the entries that could not be read, so that no filter can tell."""
+
+    names: list[str]
+    problems: dict[str, str]
+
+
+class Choice:
+    """Takes the entries that match any of `patterns`, or all, and of those the ones that pass every filter.
+
+    A pattern is a name, a label, a folder or a glob. It takes all that it could mean, unless the choice `is_narrow`,
+    as one for deleting is: then only its first meaning counts.
+    """
+
+    def __init__(
+        self,
+        patterns: Iterable[str] | None,
+        now: float,
+        *,
+        is_narrow: bool = False,
+        device: str | None = None,
+        used_since: float | str | datetime | None = None,
+        **filters: Unpack[Filters],
+    ) -> None:
+        for name in filters:
+            if name not in Filters.__annotations__:
+                raise ArgumentError(f"there is no filter {name!r}{suggestion(name, Filters.__annotations__)}")
+        given: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
+        self.patterns = None if patterns is None else [patterns] if isinstance(patterns, str) else list(patterns)
+        self.is_filtered = bool(given) or device is not None or used_since is not None
+        self.reads_operators = bool(given.keys() & {"soc", *_OF_OPERATORS})
+        self._is_narrow = is_narrow
+        kind = str(device).partition(":")[0].lower()
+        self._processor = None if device is None else Processor.parse(_DEVICE_PROCESSORS.get(kind, kind))
+        self._since = None if used_since is None else parse_moment(used_since, now)
+        self._before = parse_moment(given["older_than"], now) if "older_than" in given else None
+        self._runtime, self._soc = given.get("runtime"), given.get("soc")
+        asked = {name: parse(given[name]) for name, parse in _OF_OPERATORS.items() if name in given}
+        self._criteria = Criteria(**asked, is_relocatable=None) if asked else None
+        self._seen_operators: set[str] = set()
+
+    def named_in(self, places: Sequence[Place], unmatched: dict[str, str] | None = None) -> list[list[str]]:
+        """Return each place's names that match. A pattern that matches nowhere raises, or goes in `unmatched`."""
+        if self.patterns is None:
+            return [place.names() for place in places]
+        known = [dict.fromkeys(place.names()) for place in places]
+        chosen: list[set[str]] = [set() for _ in places]
+        for pattern in self.patterns:
+            try:
+                found = [self._matches(names, pattern) for names in known]
+                if not any(found):
+                    hint = suggestion(pattern, {label_of(name) for place in places for name in place.names()[:5000]})
+                    where = " or ".join(place.label for place in places)
+                    raise KernelCacheError(f"there is no entry {pattern!r} in {where}{hint}")
+            except KernelCacheError as error:
+                if unmatched is None:
+                    raise
+                unmatched[pattern] = str(error)
+                continue
+            for names, more in zip(chosen, found, strict=True):
+                names.update(more)
+        return list(map(sorted, chosen))
+
+    def summaries(self, place: Place, names: Iterable[str]) -> Iterator[Summary]:
+        """Yield those that pass the filters, with just the operators that do, and those that have a problem."""
+        for summary in place.summaries(names, with_requests=self.reads_operators):
+            if self._criteria is not None:
+                self._seen_operators.update(each.op for each in summary.operators)
+                summary.operators = [each for each in summary.operators if self._criteria.cost(each)]
+            if summary.problem or self._admits(summary):
+                yield summary
+
+    def among(self, places: Sequence[Place], unmatched: dict[str, str] | None = None) -> list[Chosen]:
+        """Return what is chosen in each place. With no filter, nothing is read."""
+        chosen = []
+        for place, names in zip(places, self.named_in(places, unmatched), strict=True):
+            if not self.is_filtered:
+                chosen.append(Chosen(names, {}))
+                continue
+            problems = {each.name: each.problem for each in self.summaries(place, names)}
+            good = [name for name, problem in problems.items() if not problem]
+            chosen.append(Chosen(good, {name: problem for name, problem in problems.items() if problem}))
+        return chosen
+
+    def unknown_operator(self) -> str | None:
+        """After choosing, return a sentence with the nearest names if no entry had the operator that was asked for."""
+        op = self._criteria.op if self._criteria else None
+        if op is None or any(is_operator(op, name) for name in self._seen_operators):
+            return None
+        return f"there is no operator {brief(op)}{operator_hint(op, self._seen_operators, 'the search found')}"
+
+    def _admits(self, summary: Summary) -> bool:
+        used_at = summary.used_at
+        return (
+            (self._runtime is None or self._is_runtime(summary))
+            and (self._soc is None or any(is_chip(self._soc, chip) for chip in chips_of(summary)))
+            and (self._criteria is None or bool(summary.operators))
+            and (self._processor is None or (summary.info is not None and summary.info.processor is self._processor))
+            and (self._since is None or (used_at is not None and used_at >= self._since))
+            and (self._before is None or (used_at is not None and used_at < self._before))
+        )
+
+    def _is_runtime(self, summary: Summary) -> bool:
+        """`triton` is any version of it, and `triton=3.2` is 3.2.0 and 3.2.1, though not 3.20."""
+        name, _, wanted = str(self._runtime).lower().partition("=")
+        own = summary.history["runtime"] or (summary.info.dialect if summary.info else "")
+        version = (summary.history["version"] or "").lower()
+        is_version = not wanted or re.match(rf"{re.escape(wanted.lstrip('='))}(?!\d)", version) is not None
+        return own.lower() == name and is_version
+
+    def _matches(self, names: Collection[str], pattern: str) -> list[str]:
+        if pattern in names:
+            return [pattern]
+        labels = {name: label_of(name) for name in names}
+        builds = [name for name in names if labels[name] == pattern]
+        inside = [name for name in names if name.startswith(pattern.rstrip("/") + "/")]
+        globbed = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(labels[name], pattern)]
+        if not self._is_narrow and (found := builds + inside + globbed):
+            return found
+        in_a_folder = [name for name in names if name.rpartition("/")[2] == pattern]
+        if len(in_a_folder) > 1:
+            raise KernelCacheError(
+                f"{pattern!r} is in {len(in_a_folder)} folders; name one of: {', '.join(in_a_folder)}"
+            )
+        return in_a_folder or builds or builds_that_start(names, pattern) or inside or globbed
+
+
+def builds_that_start(names: Iterable[str], start: str) -> list[str]:
+    """Six digits of a digest are needed at least, or `conv_1` would often pass for a build of `conv`."""
+    shortened = re.fullmatch(r"(.+)_[0-9a-f]{6,31}", start)
+    return [name for name in names if name.startswith(start) and label_of(name) == shortened[1]] if shortened else []

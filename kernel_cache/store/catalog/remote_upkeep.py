@@ -1,0 +1,136 @@
+"""What an operator does to a remote: counting, verifying and deleting its entries."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from kernel_cache.errors import KernelCacheError, NewerFormatError, UntrustedError
+from kernel_cache.pack.names import is_record
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.catalog.remote_place import RemotePlace
+from kernel_cache.store.catalog.summary import Summary
+from kernel_cache.store.formats.deps import entry_name, parse_record
+from kernel_cache.store.formats.job_list import JOB_SUFFIX, LIST_START, job_of
+from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, check_info
+from kernel_cache.store.key import label_of
+from kernel_cache.store.local.prune import Pruned, PruneRules
+from kernel_cache.store.put import key_of
+from kernel_cache.store.remotes.entries import fetch_entries
+from kernel_cache.store.remotes.in_flight import call_for_all, in_flight
+from kernel_cache.store.remotes.remote import DRAFT_SUFFIX, LEASE_SUFFIX
+from kernel_cache.store.trees.scan import Status, Verdict
+
+if TYPE_CHECKING:
+    from kernel_cache.store.formats.signing import Trust
+
+# The lease of a key or of a job's list, or a draft. Nobody else has a file of such a name.
+_LEFTOVER = rf"(_[0-9a-f]{{32}}|\{JOB_SUFFIX})\{LEASE_SUFFIX}$|(^|[/.])[0-9a-f]{{16}}\{DRAFT_SUFFIX}$"
+_LEFTOVER_SECONDS = 86400  # far longer than any upload or lease, and than any clock is wrong
+
+
+def remote_stats(places: Sequence[RemotePlace]) -> dict[str, Any]:
+    summaries = [each for place in places for each in place.summaries(place.names(), with_requests=False)]
+    runtimes = Counter(each.history.get("runtime") or "other" for each in summaries)
+    return {
+        "remote": " ".join(place.label for place in places),
+        "entries": len(summaries),
+        "bytes": sum(each.total_size or 0 for each in summaries),
+        "runtimes": dict(runtimes.most_common()),
+        "jobs": sorted({job_of(name) for place in places for name in _job_lists(place)}),
+    }
+
+
+def judge_remote(place: RemotePlace, names: Iterable[str], trust: "Trust | None") -> Iterator[Verdict]:
+    """Download and verify each entry, as a job would."""
+    for name, found in in_flight(place.connection, ((name, place.size(name)) for name in names), fetch_entries):
+        try:
+            if isinstance(found, KernelCacheError):
+                raise found
+            if found is not None:
+                _check(name, found, trust)
+                yield Verdict(name, Status.OK, None, len(found.binary) + sum(map(len, found.files.values())))
+        except KernelCacheError as error:
+            kinds = {NewerFormatError: Status.NEWER, UntrustedError: Status.UNTRUSTED}
+            yield Verdict(name, kinds.get(type(error), Status.DAMAGED), str(error))
+
+
+def remove_from_remote(place: RemotePlace, names: Sequence[str]) -> None:
+    """Delete entries, and then the dependency records that led only to them."""
+    _delete(place, [name + OBJECT_SUFFIX for name in names])
+    labels = set(map(label_of, names))
+    _remove_dead_records(place, [name for name in place.objects if name.rpartition("_")[0] in labels], set(names))
+
+
+def prune_remote(place: RemotePlace, rules: PruneRules, now: float) -> Pruned:
+    """An entry whose age is not known is never too old, but it is the first to go for want of room."""
+    summaries = place.summaries(filter(rules.covers, place.names()), with_requests=False)
+    entries = sorted((each for each in summaries if not each.is_newer), key=lambda each: each.used_at or 0)
+    verdicts = judge_remote(place, [each.name for each in entries], None) if rules.damaged else ()
+    damaged = {verdict.name for verdict in verdicts if verdict.status is Status.DAMAGED}
+    result, kept = Pruned(), []
+
+    def take(entry: Summary) -> None:
+        result.removed.append(entry.name)
+        result.bytes += place.size(entry.name)
+
+    for entry in entries:
+        if entry.name in damaged or _is_older(entry.used_at, rules.max_age, now):
+            take(entry)
+        else:
+            kept.append(entry)
+    size, count = sum(place.size(entry.name) for entry in kept), len(kept)
+    for entry in kept:
+        if size > rules.max_size or count > rules.max_entries:
+            take(entry)
+            size, count = size - place.size(entry.name), count - 1
+    if not rules.dry_run:
+        _delete(place, [name + OBJECT_SUFFIX for name in result.removed])
+        _remove_dead_records(place, place.objects, set(result.removed))
+        _delete(place, _leftovers(place, rules.max_age if rules.among is None else inf, now))
+    return result
+
+
+def _check(name: str, pack: KernelPack, trust: "Trust | None") -> None:
+    check_info(pack)
+    if pack.key_digest and label_of(name) != name and key_of(name, pack) is None:
+        raise KernelCacheError(f"{pack.path}: was built for another key")
+    if trust is not None:
+        trust.check(name, pack)
+
+
+def _leftovers(place: RemotePlace, max_age: float, now: float) -> list[str]:
+    """Return what dead writers have left, and the lists of jobs that have not run for `max_age`."""
+    ages = dict.fromkeys(_job_lists(place), max_age)
+    ages |= {name: _LEFTOVER_SECONDS for name in place.objects if re.search(_LEFTOVER, name)}
+    return [name for name, age in ages.items() if _is_older(place.objects[name].stored_at, age, now)]
+
+
+def _remove_dead_records(place: RemotePlace, names: Iterable[str], gone: set[str]) -> None:
+    live, dead = set(place.candidates()) - gone, []
+    records = ((name, place.objects[name].size) for name in names if is_record(name))
+    for name, raw in in_flight(place.connection, records, lambda remote, batch: remote.get_many(batch)):
+        try:
+            entries = {entry_name(name, str(result.digest)) for result in parse_record(raw or b"", name).results}
+        except NewerFormatError:
+            continue
+        if entries and not entries & live:
+            dead.append(name)
+    _delete(place, dead)
+
+
+def _job_lists(place: RemotePlace) -> list[str]:
+    """Others name files so too, as Slurm's users do their scripts, so each is known by its first bytes."""
+    names = [name for name in place.objects if name.endswith(JOB_SUFFIX) and not {"/", ":"} & set(name)]
+    ranges = (((name, 0, len(LIST_START)), 0) for name in names if place.objects[name].size)
+    starts = in_flight(place.connection, ranges, lambda remote, batch: remote.get_ranges(batch))
+    return [name for (name, _, _), start in starts if start == LIST_START]
+
+
+def _is_older(moment: float | None, age: float, now: float) -> bool:
+    return moment is not None and now - moment >= age
+
+
+def _delete(place: RemotePlace, objects: Sequence[str]) -> None:
+    call_for_all(place.connection, objects, lambda remote, batch: remote.delete(batch))

@@ -1,0 +1,86 @@
+"""Writing a bundle. The same members in the same order give the same bytes."""
+
+import os
+import stat
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from kernel_cache.errors import ArgumentError
+from kernel_cache.store.formats.bundle_index import INDEX_NAME, TRAILER_BYTES, TRAILER_TAG, Trailer, build_table
+
+_UNIX = 3
+
+
+class BundleWriter:
+    """Adds members to a bundle, and notes where they are for its index."""
+
+    def __init__(self, archive: zipfile.ZipFile, compress: bool) -> None:
+        self._archive = archive
+        self._method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+        self._members: list[tuple[str, int, int]] = []
+        self._is_flat = True
+
+    def add_entry(self, files: Sequence[tuple[str, bytes]]) -> None:
+        """An entry's files by their relative paths, starting with its JSON and its binary."""
+        self._is_flat &= "/" not in files[0][0]
+        for number, (name, data) in enumerate(files):
+            self.add_file(name, data)
+            if number == 1 and self._method == zipfile.ZIP_STORED:
+                json_name, offset, _ = self._members[-2]
+                self._members[-2] = (json_name, offset, self._archive.start_dir - offset)
+
+    def add_file(self, name: str, data: bytes) -> None:
+        self._members.append((name, self._write(name, data, self._method), 0))
+
+    def finish(self) -> Trailer:
+        table, homes = build_table(self._members)
+        self._write(INDEX_NAME, table, zipfile.ZIP_STORED)
+        return Trailer(self._archive.start_dir - len(table), homes, 0, self._is_flat)
+
+    def _write(self, name: str, data: bytes, method: int) -> int:
+        member = zipfile.ZipInfo(name)  # dated 1980-01-01
+        member.create_system, member.external_attr = _UNIX, (stat.S_IFREG | 0o644) << 16
+        self._archive.writestr(member, data, method)
+        return member.header_offset
+
+
+@contextmanager
+def write_bundle(path: str, compress: bool) -> Iterator[BundleWriter]:
+    """The file appears whole and on disk when the block ends, or not at all."""
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not (os.path.isfile(target) and _may_be_replaced(target)):
+        raise ArgumentError(f"{path}: is there already, and is neither a bundle nor named *.zip, so it is not replaced")
+    folder, name = os.path.split(target)
+    draft = os.path.join(folder, f".{name[:100]}.{os.urandom(8).hex()}.tmp")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(draft, "xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.comment = bytes(TRAILER_BYTES)
+                yield (writer := BundleWriter(archive, compress))
+                trailer = writer.finish()
+            size = file.seek(-TRAILER_BYTES, os.SEEK_END) + TRAILER_BYTES
+            file.write(trailer._replace(file_size=size).text())
+            file.flush()
+            os.fsync(file.fileno())
+        os.rename(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+    with suppress(OSError):  # some file systems cannot sync a directory
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _may_be_replaced(path: str) -> bool:
+    """`kcache export add.c` with its FILE forgotten must not cost somebody a file."""
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - TRAILER_BYTES, 0))
+        return not size or file.read().startswith(TRAILER_TAG) or path.endswith(".zip")

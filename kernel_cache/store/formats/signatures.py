@@ -1,0 +1,74 @@
+"""The signatures on an entry. Copying them needs no cryptography, which only `signing.py` imports.
+
+What is signed is `kcache signature 1`, a zero byte, and the canonical bytes of the list
+
+    [name, key, sha256 of the metadata, sha256 of the binary, {label: sha256 of each extra file}]
+
+The metadata is the canonical bytes of the whole JSON, less the fields of our member that change when an entry
+is copied. It holds the sha256 of the `.info`.
+
+A bundle leaves out `built`, which says when and where, so that the same kernels give the same bytes. Release 1 takes
+that field to be signed. So a key signs an entry that has it twice, and the second signature is the bundle's.
+"""
+
+from hashlib import sha256
+
+from kernel_cache.pack.canonical import encode
+from kernel_cache.pack.member import MEMBER
+from kernel_cache.pack.pack import KernelPack
+
+_DOMAIN = b"kcache signature 1\0"
+FOR_BUNDLES = "/bundle"  # follows the public key of that second signature
+_UNSIGNED_FIELDS = ("origin", "build_ms", "signed_by", "checksum", "file_checksum")
+
+
+def signed_message(name: str, pack: KernelPack) -> bytes:
+    member, metadata = pack.member, signed_metadata(pack)
+    files = {label: record["sha256"] for label, record in (member.get("files") or {}).items()}
+    return _DOMAIN + encode([name, member.get("key"), sha256(metadata).hexdigest(), pack.sha256, files])
+
+
+def all_signatures(pack: KernelPack) -> dict[str, str]:
+    signatures = pack.member.get("signed_by")
+    return signatures if isinstance(signatures, dict) else {}
+
+
+def signers_of(pack: KernelPack) -> dict[str, str]:
+    return {key: signature for key, signature in all_signatures(pack).items() if not key.endswith(FOR_BUNDLES)}
+
+
+def without_history(pack: KernelPack) -> KernelPack:
+    """Return the pack without `built`, unless that would cost it a signature, as it would one that release 1 made."""
+    signatures, signers = all_signatures(pack), signers_of(pack)
+    if "built" not in pack.member or any(key + FOR_BUNDLES not in signatures for key in signers):
+        return pack
+    return pack.sealed(built=None, signed_by={key: signatures[key + FOR_BUNDLES] for key in signers} or None)
+
+
+def signed_metadata(pack: KernelPack) -> bytes:
+    """The whole JSON, less the fields that change when an entry is copied."""
+    member = {field: value for field, value in pack.member.items() if field not in _UNSIGNED_FIELDS}
+    return encode({**pack.metadata, MEMBER: member}, whole_floats_as_integers=True)
+
+
+def adds_signature(pack: KernelPack, other: KernelPack) -> bool:
+    """Whether `pack` has a signature that `other` lacks, or has over different contents."""
+    pack, other = _comparable(pack, other)
+    ours = signers_of(pack)
+    return bool(ours) and not (
+        ours.items() <= signers_of(other).items() and signed_metadata(pack) == signed_metadata(other)
+    )
+
+
+def with_signatures_of(pack: KernelPack, other: KernelPack) -> KernelPack:
+    """Return the pack with those of `other`'s signatures that hold for it too."""
+    ours, theirs = _comparable(pack, other)
+    if not signers_of(theirs) or signed_metadata(ours) != signed_metadata(theirs):
+        return pack
+    return ours.sealed(signed_by=dict(sorted((all_signatures(theirs) | all_signatures(ours)).items())))
+
+
+def _comparable(pack: KernelPack, other: KernelPack) -> tuple[KernelPack, KernelPack]:
+    """Two builds of one kernel differ in when and where they were made."""
+    is_one_build = pack.member.get("built") == other.member.get("built")
+    return (pack, other) if is_one_build else (without_history(pack), without_history(other))

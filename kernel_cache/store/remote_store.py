@@ -1,0 +1,167 @@
+"""RemoteStore: one remote as a job uses it. A process that only hits on its own host never imports this."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Any, TypeVar
+
+from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, RemoteError
+from kernel_cache.pack.names import RECORD_SUFFIX
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.clock import Clock
+from kernel_cache.store.counters import Counters
+from kernel_cache.store.formats.deps import Record, Result, merged_text, parse_record
+from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, can_travel, check_info, encode_object, portable_files
+from kernel_cache.store.key import KernelKey
+from kernel_cache.store.outcomes import ABSENT, REMOTE, Hit, Miss, reason_of
+from kernel_cache.store.remotes.connection import Connection, NoAnswerError
+from kernel_cache.store.remotes.entries import entry_of
+from kernel_cache.store.remotes.lease import Lease
+from kernel_cache.store.remotes.remote import LeasingRemote, Remote, WritableRemote
+from kernel_cache.store.remotes.url import RemoteUrl
+from kernel_cache.store.settings import Settings
+from kernel_cache.store.trouble import Trouble
+
+_Value = TypeVar("_Value")
+
+PAUSE_SECONDS = 60.0
+
+
+class RemoteStore:
+    """Fetches entries from the remote, and uploads new builds to it.
+
+    A request that fails counts as a miss and logs one warning. The remote is then skipped for 60 seconds, so a job
+    waits for a dead server at most once a minute.
+    """
+
+    def __init__(
+        self,
+        url: RemoteUrl,
+        settings: Settings,
+        is_usable: Callable[[str, KernelPack], bool],
+        counters: Counters,
+        trouble: Trouble,
+        clock: Clock,
+    ) -> None:
+        self.connection = Connection(url, settings.remote_timeout)
+        # Hosts that trust as this one does would wait for an unsigned build, and then refuse it.
+        is_refused = settings.trusted_keys is not None and settings.signing_key is None
+        is_allowed = not (url.is_readonly or settings.remote_readonly or settings.readonly or is_refused)
+        self._may_upload = is_allowed and issubclass(self.connection.kind, WritableRemote)
+        self._signer = settings.signing_key
+        self._is_usable = is_usable
+        self._counters = counters
+        self._trouble = trouble
+        self._clock = clock
+        # A remote that is full, or refuses writes, can still be read.
+        self._reads_resume = self._writes_resume = -inf
+        # Entries whose copy on the remote is of no use: whether a build of ours should take its place.
+        self._unusable: dict[str, bool] = {}
+        # Objects that were fetched ahead and that the directory could not take. Each answers one request.
+        self.held: dict[str, bytes] = {}
+
+    def fetch(self, name: str, digest: str) -> Hit | Miss:
+        """Fetch and verify the entry of this key."""
+        if not can_travel(name):
+            return ABSENT
+        try:
+            pack = self._read(lambda remote: entry_of(remote, name, self._get(remote, name + OBJECT_SUFFIX)))
+            if pack is None:
+                return ABSENT
+            check_info(pack)
+            if pack.key_digest != digest:
+                raise DamagedError(f"{pack.path}: was built for another key")
+            if not self._is_usable(name, pack):
+                self._unusable[name] = True
+                return Miss("rejected")
+        except RemoteError:
+            raise  # in strict mode, and reported already
+        except KernelCacheError as error:
+            self._unusable[name] = not isinstance(error, NewerFormatError)  # that one is not ours to judge
+            self._trouble.report(error, "treating it as a miss", type(error).__name__)
+            return Miss(reason_of(error))
+        self._touch(name + OBJECT_SUFFIX)
+        return Hit(REMOTE, name, pack)
+
+    def fetch_results(self, base: KernelKey) -> list[Result]:
+        """Fetch what the remote's dependency record lists. One that is damaged lists nothing."""
+        name = base.name + RECORD_SUFFIX
+        with suppress(NewerFormatError):
+            if can_travel(name) and (raw := self._read_record(name)):
+                record = parse_record(raw, name).well_formed()
+                self._touch(name)
+                return record.results if record.base == base.digest else []
+        return []
+
+    def upload(self, key: KernelKey, pack: KernelPack, *, replace: bool) -> None:
+        """Share a build. The key's fields stand in for the `.info` of a pack that could not be stored here."""
+        name = key.name
+        if not self.may_write() or not can_travel(name) or not (replace or self._unusable.get(name, True)):
+            return
+        try:
+            data = encode_object(portable_files(name, pack, self._signer, fallback_info=key.info_bytes()))
+        except KernelCacheError as error:
+            self._trouble.report(error, "the kernel is not shared")
+            return
+        replace = self._unusable.pop(name, False) or replace
+        try:
+            if self.connection.call_briefly(lambda remote: remote.put(name + OBJECT_SUFFIX, data, replace=replace)):
+                self._counters.add("uploads")
+        except RemoteError as error:
+            if self.connection.is_refused_for_size(error, len(data)):
+                self._trouble.report(error, f"{name}, of {len(data):,} bytes, is not shared", "too large")
+            else:
+                self._pause(error, reads_too=isinstance(error, NoAnswerError))
+
+    def upload_results(self, record: Record) -> None:
+        if self.may_write() and can_travel(record.name):
+            with suppress(NewerFormatError):
+                text = merged_text(record, self._read_record(record.name))
+                self._write(lambda remote: remote.put(record.name, text, replace=True))
+
+    def lease(self, name: str) -> Lease | None:
+        """Return the lease for building an entry, not yet acquired. A host that will share nothing takes none."""
+        if self.may_write() and can_travel(name) and issubclass(self.connection.kind, LeasingRemote):
+            return Lease(self.connection, name, self._write, self.may_read, partial(self._trouble.warn_once, Lease))
+        return None
+
+    def may_read(self) -> bool:
+        return self._clock.monotonic() >= self._reads_resume
+
+    def may_write(self) -> bool:
+        return self._may_upload and self._clock.monotonic() >= self._writes_resume
+
+    def _get(self, remote: Remote, name: str) -> bytes | None:
+        return self.held.pop(name, None) or remote.get(name)
+
+    def _read_record(self, name: str) -> bytes | None:
+        try:
+            return self._read(lambda remote: self._get(remote, name))
+        except DamagedError:
+            return None
+
+    def _touch(self, name: str) -> None:
+        if self.may_write() and self.connection.call(lambda remote: remote.expires):
+            self._write(lambda remote: remote.touch([name]))
+
+    def _read(self, action: Callable[[Any], _Value]) -> _Value | None:
+        try:
+            return self.connection.call_briefly(action) if self.may_read() else None
+        except RemoteError as error:
+            self._pause(error, reads_too=True)
+            return None
+
+    def _write(self, action: Callable[[Any], _Value]) -> _Value | None:
+        try:
+            return self.connection.call_briefly(action) if self.may_write() else None
+        except RemoteError as error:
+            self._pause(error, reads_too=isinstance(error, NoAnswerError))
+            return None
+
+    def _pause(self, error: RemoteError, *, reads_too: bool) -> None:
+        self._writes_resume = self._clock.monotonic() + PAUSE_SECONDS
+        if reads_too:
+            self._reads_resume = self._writes_resume
+        outcome = "going on without it" if reads_too else "sharing nothing"
+        self._trouble.report(error, f"{outcome} for {PAUSE_SECONDS:g} s", RemoteError)

@@ -1,0 +1,1 @@
+"""Moving many entries at once: import, export, push and pull."""

@@ -1,0 +1,76 @@
+"""`pull`: many entries at once, with several calls to a remote in flight."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from kernel_cache.errors import KernelCacheError, RemoteError
+from kernel_cache.pack.names import check_name, is_record
+from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.catalog.choice import Choice
+from kernel_cache.store.catalog.remote_place import RemotePlace
+from kernel_cache.store.formats.deps import parse_record
+from kernel_cache.store.key import label_of
+from kernel_cache.store.remotes.connection import Connection
+from kernel_cache.store.remotes.entries import fetch_entries
+from kernel_cache.store.remotes.in_flight import in_flight
+from kernel_cache.store.remotes.remote import ListableRemote
+from kernel_cache.store.transfer.copy import Importer, Progress, shown
+
+
+def pull(connections: Sequence[Connection], importer: Importer, choice: Choice, progress: Progress | None) -> None:
+    """Of several remotes that have a name, the first counts. One that cannot be listed is asked for whole names."""
+    places = [RemotePlace(each) for each in connections if issubclass(each.kind, ListableRemote)]
+    if not places and (choice.patterns is None or choice.is_filtered):
+        url = connections[0].url
+        raise RemoteError(f"{url}: this remote, like a static host, cannot be listed, so name each entry in full")
+    unmatched: dict[str, str] | None = None if len(places) == len(connections) else {}
+    chosen = dict(zip(places, choice.among(places, unmatched), strict=True))
+    importer.result.unknown_operator = choice.unknown_operator()
+    done: set[str] = set()
+    for connection in connections:
+        if place := next((place for place in places if place.connection is connection), None):
+            names, problems = chosen[place]
+            importer.result.problems |= problems
+            done |= _pull_from(
+                connection, importer, {name: place.size(name) for name in names if name not in done}, progress
+            )
+            _pull_records(place, importer, names)
+        elif not choice.is_filtered:
+            sizes = {check_name(name): 0 for name in choice.patterns or () if name not in done}
+            done |= _pull_from(connection, importer, sizes, progress)
+    for name in (unmatched or {}).keys() - done:
+        importer.result.problems[name] = f"{connections[-1].url}/{name}: there is no such entry"
+
+
+def _pull_from(
+    connection: Connection, importer: Importer, sizes: Mapping[str, int], progress: Progress | None
+) -> set[str]:
+    """Return the names that were here already, or that the remote had."""
+    done = set(filter(importer.has_keyed, sizes))
+    importer.result.present += len(done)
+    wanted = [(name, size) for name, size in sizes.items() if name not in done]
+    if importer.dry_run:
+        for name, size in wanted:
+            importer.pretend_to_add(name, size)
+        return set(sizes)
+    for name, found in shown(in_flight(connection, wanted, fetch_entries), len(wanted), progress):
+        if found is not None:
+            importer.add(name, partial(_unless_error, found))
+            done.add(name)
+    return done
+
+
+def _pull_records(place: RemotePlace, importer: Importer, names: Collection[str]) -> None:
+    labels = set() if importer.dry_run else set(map(label_of, names))
+    records = [name for name in place.objects if is_record(name) and name.rpartition("_")[0] in labels]
+    sized = ((name, place.objects[name].size) for name in records)
+    for record, raw in in_flight(place.connection, sized, lambda remote, batch: remote.get_many(batch)):
+        with suppress(KernelCacheError):
+            importer.add_record(parse_record(raw or b"", record))
+
+
+def _unless_error(found: KernelPack | KernelCacheError) -> KernelPack:
+    if isinstance(found, KernelCacheError):
+        raise found
+    return found

@@ -1,0 +1,1 @@
+"""Reading a folder or a ZIP file of kernels. Nothing here changes one."""

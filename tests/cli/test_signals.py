@@ -1,0 +1,136 @@
+"""SIGTERM to a command alone leaves as little behind as Ctrl-C, which its children get too."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from kernel_cache import KernelKey
+from kernel_cache.compiler.scratch import open_scratch
+
+from support.processes import PATIENCE, eventually
+from support.samples import KCACHE, make_pack, script, write_all
+
+
+def members_of(session):
+    def is_member(process):
+        try:
+            state, _, _, its_session, *_ = (process / "stat").read_text().rpartition(") ")[2].split()
+        except OSError:
+            return False
+        return int(its_session) == session and state != "Z"
+
+    return [int(process.name) for process in Path("/proc").glob("[0-9]*") if is_member(process)]
+
+
+def terminate(command, is_ready, folder):
+    """Return its status, once nothing of it is left."""
+    (folder / "tmp").mkdir()
+    variables = os.environ | {"TMPDIR": str(folder / "tmp"), "KCACHE_DIR": str(folder / "cache")}
+    process = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True, stderr=subprocess.PIPE)
+    try:
+        while not is_ready(process):
+            assert process.poll() is None, process.stderr.read()
+        process.terminate(), process.terminate()
+        assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
+        eventually(lambda: not members_of(process.pid))
+    finally:
+        for pid in members_of(process.pid):
+            os.kill(pid, signal.SIGKILL)
+    assert [*folder.glob("tmp/*"), *folder.glob("cache/.kcache/*/*.lock"), *folder.glob("cache/.kcache/tmp/*")] == []
+    return process.returncode
+
+
+@pytest.mark.parametrize("is_launcher", [False, True])
+def test_compilers_end_with_their_children(tmp_path, either_way, is_launcher):
+    # gcc waits for ever for a header that is a FIFO, and does not pass a signal on to cc1.
+    os.mkfifo(tmp_path / "never.h")
+    manifest = "".join(f'[[kernel]]\nname = "k{number}"\nsource = "k.c"\n' for number in range(4))
+    write_all(tmp_path, {"k.c": '#include "never.h"', "kernels.toml": manifest})
+
+    def has_cc1(process):
+        """Whether cc1 has the source. Before that, it only answers kcache's questions and ends by itself."""
+        with suppress(OSError):  # a process may end while it is looked at, and the caller asks again
+            commands = [Path(f"/proc/{pid}/cmdline").read_bytes() for pid in members_of(process.pid)]
+            return any(b"/cc1\0" in command and b"k.c\0" in command for command in commands)
+
+    command = [KCACHE + "-cc", "gcc", "-c", "k.c"] if is_launcher else [KCACHE, "build", "-j2"]
+    assert terminate(command, has_cc1, tmp_path) == (-signal.SIGTERM if is_launcher else 143)
+
+
+def test_compiler_that_ignores_the_signal(tmp_path):
+    script(tmp_path / "stubborn", f'trap "" TERM; touch {tmp_path}/started; sleep 1000')
+    write_all(tmp_path, {"k.c": "", "kernels.toml": '[[kernel]]\nsource = "k.c"\ncompiler = "./stubborn"'})
+    assert terminate([KCACHE, "build"], lambda _: (tmp_path / "started").exists(), tmp_path) == 143
+
+
+@pytest.mark.parametrize("command", ["verify", "export", "push"])
+def test_workers_and_drafts(cache, tmp_path, command):
+    for number in range(3000):
+        cache.insert(KernelKey("k", {"n": number}), make_pack())
+    cache.close()
+    words, is_ready = {
+        "verify": (["-j2"], lambda process: Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()),
+        "export": (["out/k.zip"], lambda _: any(tmp_path.glob("out/.*"))),
+        "push": (["--remote", f"file://{tmp_path}/out"], lambda _: any(tmp_path.glob("out/*.kpack"))),
+    }[command]
+    assert terminate([KCACHE, command, *words], is_ready, tmp_path) in (143, 0)
+    assert {path.suffix for path in tmp_path.glob("out/*")} <= {".kpack", ".zip"}
+
+
+def test_signal_that_is_repeated_until_the_exit_leaves_the_status_alone(tmp_path):
+    os.mkfifo(tmp_path / "never.h")
+    write_all(tmp_path, {"k.c": '#include "never.h"', "kernels.toml": '[[kernel]]\nsource = "k.c"'})
+    process = subprocess.Popen([KCACHE, "--dir", "cache", "build"], cwd=tmp_path)
+    eventually(lambda: any(tmp_path.glob("cache/.kcache/*/*.lock")))
+    eventually(lambda: process.terminate() or process.poll() is not None, pause=0.001)
+    assert process.returncode == 143
+
+
+@pytest.mark.parametrize(
+    "awkward_place",
+    [
+        "Signalling(); time.sleep(PATIENCE); print('went on')",
+        "Signalling()",
+        "type('Owner', (), {'field': Signalling()})",
+    ],
+    ids=["finalizer, which drops it", "finalizer at the very end", "class statement, which wraps it"],
+)
+def test_signal_counts_wherever_python_happens_to_be(awkward_place):
+    program = f"""import signal, time
+from kernel_cache.sigterm import Terminated, sigterm_as_interrupt
+PATIENCE = {PATIENCE}
+class Signalling:
+    def __del__(self, *_):
+        if Signalling.__dict__.get("has_sent") is None:
+            Signalling.has_sent = True
+            signal.raise_signal(signal.SIGTERM)
+    __set_name__ = __del__
+try:
+    with sigterm_as_interrupt():
+        {awkward_place}
+except Terminated:
+    print("terminated")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "terminated\n", "")
+
+
+@pytest.mark.parametrize("call", ["mkdir", "unlink"])
+def test_interrupt_while_scratch_is_made_or_removed_leaves_none(tmp_path, monkeypatch, call):
+    real = getattr(os, call)
+
+    def interrupted(*arguments, **options):
+        monkeypatch.setattr(os, call, real)
+        real(*arguments, **options)
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(os, call, interrupted)
+    with pytest.raises(KeyboardInterrupt), open_scratch("k", None) as scratch:
+        scratch.write("k.o", b"")
+    assert os.listdir(tmp_path) == []

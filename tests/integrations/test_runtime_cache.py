@@ -1,0 +1,132 @@
+"""RuntimeCache, under a runtime of the test's own whose hook asks first and stores later."""
+
+import ast
+import shutil
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+
+import kernel_cache
+from kernel_cache import ArgumentError, KernelCache, MissError, RuntimeCache, UncacheableError, included_files
+
+from support.processes import PATIENCE, Child, together
+from support.samples import REPOSITORY, write_all
+
+FILES = {"k.json": b"{}", "k.cubin": b"code", "k.ptx": b"a longer text"}
+
+
+def compile_function(runtime, name, work=bytes):
+    key = runtime.key(name, {"version": 1})
+    pack = runtime.get(key, building_in=sys._getframe())
+    return (pack or runtime.put(key, work())).binary
+
+
+def test_bytes_and_named_files_come_back(cache, root):
+    runtime = RuntimeCache("toy", cache)
+    plain, named = runtime.key("a/b <lambda>", {}), runtime.key("k", {})
+    assert runtime.get(plain) is None and plain.label == "a_b__lambda_"
+    runtime.put(plain, b"bytes")
+    runtime.put(named, runtime.pack("k", FILES, processor="cuda", needs={"gpu_archs": ["sm_90"]}), seconds=2)
+    assert runtime.files(runtime.get(plain)) == {"binary.bin": b"bytes"}
+    pack = runtime.get(named)
+    assert (pack.binary, pack.suffix, pack.json_info.needs.gpu_archs) == (b"code", ".cubin", ("sm_90",))
+    assert (cache.stats()["builds"], cache.stats()["saved_seconds"]) == (1, 2)
+    paths = runtime.paths(pack)
+    shutil.rmtree(root)
+    assert {name: Path(path).read_bytes() for name, path in paths.items()} == FILES == runtime.files(pack)
+
+
+@pytest.mark.parametrize("wrong", [{}, {"../k.so": b""}, {"k.so": b"", "a/b": b""}, {"k.so": "text"}, "text", None])
+def test_wrong_build_is_refused_by_name(cache, wrong):
+    runtime = RuntimeCache("toy", cache)
+    with pytest.raises(ArgumentError, match=r"^k: "):
+        runtime.put(runtime.key("k", {}), wrong)
+
+
+def test_four_processes_compile_two_nested_functions_twice(root):
+    def work(_index):
+        runtime = RuntimeCache("toy", KernelCache(root, strict=True))
+
+        def outer():
+            inner = compile_function(runtime, "inner", lambda: b"inner")
+            time.sleep(0.3)
+            return inner + b" outer"
+
+        return compile_function(runtime, "outer", outer)
+
+    assert together(4, work) == [b"inner outer"] * 4
+    assert KernelCache(root).stats()["builds"] == 2
+
+
+def test_failed_compile_lets_the_next_process_go_on(root):
+    runtime = RuntimeCache("toy", KernelCache(root, strict=True, lock_timeout=PATIENCE // 2))
+    with pytest.raises(ZeroDivisionError) as kept:
+        compile_function(runtime, "k", lambda: 1 / 0)
+    assert Child(compile_function, runtime, "k", lambda: b"second").result() == b"second" and kept.value
+
+
+def test_build_without_a_key_is_counted_and_obeys_no_compile(cache, root, warnings):
+    for _ in range(2):
+        RuntimeCache("toy", cache).uncacheable("k", "it reads the clock")
+    assert warnings() == ["kcache: k: is not cached, because it reads the clock"]
+    assert cache.stats()["misses"]["uncacheable"] == 2
+    with pytest.raises(MissError):
+        RuntimeCache("toy", KernelCache(root, no_compile=True)).uncacheable("k", "it reads the clock")
+
+
+def test_included_files_follow_content_and_not_the_checkout(tmp_path):
+    write_all(tmp_path, {"a/v.h": "1", "b/v.h": "1", "c/v.h": "2", "d/v.h": "__TIME__"})
+    a, b, c = (included_files(b"#include <v.h>", flags=[f"-I{tmp_path / each}"]) for each in "abc")
+    assert a == b != c
+    with pytest.raises(UncacheableError, match=r"v\.h uses __TIME__"):
+        included_files(b"#include <v.h>", [str(tmp_path / "d")])
+
+
+@pytest.mark.parametrize("adapter", ["triton", "cuda_core", "pyopencl"])
+def test_adapters_use_only_what_a_third_party_could(adapter):
+    pinned = set((REPOSITORY / "tests/public_api.txt").read_text().splitlines())
+    source = (REPOSITORY / f"kernel_cache/integrations/{adapter}.py").read_text()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith(kernel_cache.__name__):
+            prefix = "" if node.module == kernel_cache.__name__ else f"{node.module}:"
+            assert {prefix + each.name for each in node.names} <= pinned
+        assert not (isinstance(node, ast.Attribute) and node.attr in ("tiers", "sealed", "member", "source", "raw"))
+
+
+def test_compile_that_is_tried_again_at_once_holds_the_lock(cache, root):
+    runtime = RuntimeCache("toy", cache)
+
+    def look_for_the_lock():
+        time.sleep(0.2)  # the first try's watcher ends meanwhile
+        return b"%d" % len(list(root.glob(".kcache/locks/*")))
+
+    with pytest.raises(ZeroDivisionError) as kept:
+        compile_function(runtime, "k", lambda: 1 / 0)
+    assert compile_function(runtime, "k", look_for_the_lock) == b"1" and kept.value
+
+
+def test_put_after_its_reservation_has_ended_replaces(cache):
+    runtime = RuntimeCache("toy", cache)
+    first, second = (runtime.key(name, {}) for name in "ab")
+    for key in (first, second):
+        assert runtime.get(key, building_in=sys._getframe()) is None
+    RuntimeCache("toy", cache).put(first, b"theirs")
+    assert runtime.put(first, b"ours").binary == b"ours"
+
+
+def test_runtimes_objects_are_freed_as_soon_as_its_build_is_stored(cache):
+    runtime = RuntimeCache("toy", cache)
+
+    def build():
+        module = threading.Event()  # stands for a compiler's large, natively bound objects
+        key = runtime.key("k", {})
+        assert runtime.get(key, building_in=sys._getframe()) is None
+        time.sleep(0.01)  # so that the watching thread has taken its first look
+        runtime.put(key, b"binary")
+        return weakref.ref(module)
+
+    assert build()() is None

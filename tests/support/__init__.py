@@ -1,0 +1,1 @@
+"""What the tests share: sample kernels, child processes, servers and doubles of drivers."""
