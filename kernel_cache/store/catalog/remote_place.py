@@ -1,12 +1,16 @@
 """A remote as a place that holds entries. Listing it reads the start of each object."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError
 from kernel_cache.pack.files import OffDiskSource, absent
+from kernel_cache.pack.names import is_record
 from kernel_cache.store.catalog.summary import Summary, summarise
+from kernel_cache.store.formats.deps import Record, parse_record
 from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, Outline, read_outline
+from kernel_cache.store.key import label_of
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.in_flight import in_flight
 from kernel_cache.store.remotes.remote import Remote, StoredObject
@@ -53,6 +57,18 @@ class RemotePlace:
                 summary = Summary.of_failure(name, found)
             summary.total_size, summary.used_at = self.size(name), self.stored_at(name) or summary.built_at
             yield summary
+
+    def records(self, entries: Iterable[str] | None = None) -> Iterator[Record]:
+        """Fetch the dependency records: all, or those that may lead to these entries. Later formats are left out."""
+        labels = None if entries is None else set(map(label_of, entries))
+        wanted = (
+            (name, stored.size)
+            for name, stored in self.objects.items()
+            if is_record(name) and (labels is None or name.rpartition("_")[0] in labels)
+        )
+        for name, raw in in_flight(self.connection, wanted, lambda remote, batch: remote.get_many(batch)):
+            with suppress(NewerFormatError):
+                yield parse_record(raw or b"", name)
 
     @cached_property
     def _own_names(self) -> list[str]:

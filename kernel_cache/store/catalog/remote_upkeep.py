@@ -7,11 +7,9 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import KernelCacheError, NewerFormatError, UntrustedError
-from kernel_cache.pack.names import is_record
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.catalog.remote_place import RemotePlace
-from kernel_cache.store.catalog.summary import Summary
-from kernel_cache.store.formats.deps import entry_name, parse_record
+from kernel_cache.store.formats.deps import Record, entry_name
 from kernel_cache.store.formats.job_list import JOB_SUFFIX, LIST_START, job_of
 from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, check_info
 from kernel_cache.store.key import label_of
@@ -59,8 +57,7 @@ def judge_remote(place: RemotePlace, names: Iterable[str], trust: "Trust | None"
 def remove_from_remote(place: RemotePlace, names: Sequence[str]) -> None:
     """Delete entries, and then the dependency records that led only to them."""
     _delete(place, [name + OBJECT_SUFFIX for name in names])
-    labels = set(map(label_of, names))
-    _remove_dead_records(place, [name for name in place.objects if name.rpartition("_")[0] in labels], set(names))
+    _remove_dead_records(place, place.records(names), set(names))
 
 
 def prune_remote(place: RemotePlace, rules: PruneRules, now: float) -> Pruned:
@@ -69,27 +66,16 @@ def prune_remote(place: RemotePlace, rules: PruneRules, now: float) -> Pruned:
     entries = sorted((each for each in summaries if not each.is_newer), key=lambda each: each.used_at or 0)
     verdicts = judge_remote(place, [each.name for each in entries], None) if rules.damaged else ()
     damaged = {verdict.name for verdict in verdicts if verdict.status is Status.DAMAGED}
-    result, kept = Pruned(), []
-
-    def take(entry: Summary) -> None:
-        result.removed.append(entry.name)
-        result.bytes += place.size(entry.name)
-
+    due, kept = list[str](), list[str]()
     for entry in entries:
-        if entry.name in damaged or _is_older(entry.used_at, rules.max_age, now):
-            take(entry)
-        else:
-            kept.append(entry)
-    size, count = sum(place.size(entry.name) for entry in kept), len(kept)
-    for entry in kept:
-        if size > rules.max_size or count > rules.max_entries:
-            take(entry)
-            size, count = size - place.size(entry.name), count - 1
+        is_due = entry.name in damaged or _is_older(entry.used_at, rules.max_age, now)
+        (due if is_due else kept).append(entry.name)
+    removed = due + rules.trim(kept, place.size)
     if not rules.dry_run:
-        _delete(place, [name + OBJECT_SUFFIX for name in result.removed])
-        _remove_dead_records(place, place.objects, set(result.removed))
+        _delete(place, [name + OBJECT_SUFFIX for name in removed])
+        _remove_dead_records(place, place.records(), set(removed))
         _delete(place, _leftovers(place, rules.max_age if rules.among is None else inf, now))
-    return result
+    return Pruned(removed, sum(map(place.size, removed)))
 
 
 def _check(name: str, pack: KernelPack, trust: "Trust | None") -> None:
@@ -107,16 +93,12 @@ def _leftovers(place: RemotePlace, max_age: float, now: float) -> list[str]:
     return [name for name, age in ages.items() if _is_older(place.objects[name].stored_at, age, now)]
 
 
-def _remove_dead_records(place: RemotePlace, names: Iterable[str], gone: set[str]) -> None:
+def _remove_dead_records(place: RemotePlace, records: Iterable[Record], gone: set[str]) -> None:
     live, dead = set(place.candidates()) - gone, []
-    records = ((name, place.objects[name].size) for name in names if is_record(name))
-    for name, raw in in_flight(place.connection, records, lambda remote, batch: remote.get_many(batch)):
-        try:
-            entries = {entry_name(name, str(result.digest)) for result in parse_record(raw or b"", name).results}
-        except NewerFormatError:
-            continue
+    for record in records:
+        entries = {entry_name(record.name, str(result.digest)) for result in record.results}
         if entries and not entries & live:
-            dead.append(name)
+            dead.append(record.name)
     _delete(place, dead)
 
 

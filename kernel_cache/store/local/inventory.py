@@ -1,8 +1,7 @@
-"""The entries in a directory with their sizes and ages, and deleting the least recently used."""
+"""The entries in a directory with their sizes and ages, and deleting one that is still as it was found."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -115,16 +114,3 @@ def remove_if_unchanged(directory: Directory, item: Item) -> bool:
         except FileNotFoundError:
             return False
         return True
-
-
-def trim(items: Iterable[Item], max_size: float, max_entries: float, remove: Callable[[Item], bool]) -> Iterator[Item]:
-    """Offer `items` to `remove` in order until the rest fit, yielding those that it took."""
-    items = list(items)
-    size, count = sum(item.size for item in items), len(items)
-    for item in items:
-        if size <= max_size and count <= max_entries:
-            return
-        if remove(item):
-            size -= item.size
-            count -= 1
-            yield item

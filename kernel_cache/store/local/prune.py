@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from glob import escape, glob
 from math import inf
-from typing import Self
+from operator import attrgetter
+from typing import Self, TypeVar
 
 from kernel_cache.errors import DamagedError, KernelCacheError, describe
 from kernel_cache.pack.fresh import is_surely_there
@@ -19,11 +20,13 @@ from kernel_cache.pack.read import binary_names, read_checked
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.local.directory import SET_ASIDE_PREFIX, Directory, delete_files
 from kernel_cache.store.local.entry_files import Author, guess_entry_files, size_on_disk
-from kernel_cache.store.local.inventory import Item, list_cache, remove_if_dead, remove_if_unchanged, survey, trim
+from kernel_cache.store.local.inventory import Item, list_cache, remove_if_dead, remove_if_unchanged, survey
 from kernel_cache.store.local.leftovers import GRACE_SECONDS, sweep
 from kernel_cache.store.local.locks import EntryLock
 from kernel_cache.store.trees.listing import Listing
 from kernel_cache.units import parse_bound, parse_count, parse_duration, parse_size
+
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(slots=True)
@@ -55,6 +58,22 @@ class PruneRules:
 
     def covers(self, name: str) -> bool:
         return self.among is None or name in self.among
+
+    def trim(
+        self,
+        entries: Collection[_Entry],
+        size_of: Callable[[_Entry], int],
+        remove: Callable[[_Entry], bool] = lambda _entry: True,
+    ) -> list[_Entry]:
+        """Offer the entries to `remove` in order until the rest fit, and return those that it took."""
+        size, count, taken = sum(map(size_of, entries)), len(entries), []
+        for entry in entries:
+            if size <= self.max_size and count <= self.max_entries:
+                break
+            if remove(entry):
+                size, count = size - size_of(entry), count - 1
+                taken.append(entry)
+        return taken
 
 
 @dataclass(slots=True)
@@ -115,7 +134,7 @@ class _Pruning:
         ours = {Author.KCACHE, Author.UNKNOWN} if self._directory.is_ours() else {Author.KCACHE}
         allowed = [item for item in items if rules.force or item.author in ours]
         kept = [item for item in allowed if not (self._is_due(item) and self._remove(item))]
-        list(trim(kept, rules.max_size, rules.max_entries, self._remove))
+        rules.trim(kept, attrgetter("size"), self._remove)
         if not rules.force:
             gone = set(self._result.removed)
             self._result.foreign = sum(item.author not in ours for item in self._due_among(items, gone))
@@ -126,7 +145,7 @@ class _Pruning:
     def _due_among(self, items: list[Item], gone: set[str]) -> list[Item]:
         rest = {item.name: item for item in items if item.name not in gone}
         due = [rest.pop(name) for name, item in list(rest.items()) if self._is_due(item)]
-        return due + list(trim(rest.values(), self._rules.max_size, self._rules.max_entries, lambda _: True))
+        return due + self._rules.trim(rest.values(), attrgetter("size"))
 
     def _is_due(self, item: Item) -> bool:
         return self._is_old(item) or (self._rules.damaged and self._is_damaged(item))
@@ -138,7 +157,7 @@ class _Pruning:
     def _is_damaged(self, item: Item) -> bool:
         if item.name not in self._damaged:
             try:
-                read_pack(self._directory.base(item.name) + ".json").json_info  # noqa: B018
+                read_pack(self._directory.base(item.name) + ".json").json_info  # noqa: B018 (parsing it is the check)
             except (OSError, KernelCacheError) as error:
                 self._damaged[item.name] = isinstance(error, DamagedError)  # what cannot be read may be good
         return self._damaged.setdefault(item.name, False)

@@ -5,12 +5,10 @@ from contextlib import suppress
 from functools import partial
 
 from kernel_cache.errors import KernelCacheError, RemoteError
-from kernel_cache.pack.names import check_name, is_record
+from kernel_cache.pack.names import check_name
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.catalog.choice import Choice
 from kernel_cache.store.catalog.remote_place import RemotePlace
-from kernel_cache.store.formats.deps import parse_record
-from kernel_cache.store.key import label_of
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.entries import fetch_entries
 from kernel_cache.store.remotes.in_flight import in_flight
@@ -62,12 +60,9 @@ def _pull_from(
 
 
 def _pull_records(place: RemotePlace, importer: Importer, names: Collection[str]) -> None:
-    labels = set() if importer.dry_run else set(map(label_of, names))
-    records = [name for name in place.objects if is_record(name) and name.rpartition("_")[0] in labels]
-    sized = ((name, place.objects[name].size) for name in records)
-    for record, raw in in_flight(place.connection, sized, lambda remote, batch: remote.get_many(batch)):
+    for record in () if importer.dry_run else place.records(names):
         with suppress(KernelCacheError):
-            importer.add_record(parse_record(raw or b"", record))
+            importer.add_record(record)
 
 
 def _unless_error(found: KernelPack | KernelCacheError) -> KernelPack:
