@@ -4,10 +4,11 @@ import os
 import stat
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from kernel_cache.errors import ArgumentError
 from kernel_cache.store.formats.bundle_index import INDEX_NAME, TRAILER_BYTES, TRAILER_TAG, Trailer, build_table
+from kernel_cache.store.formats.replacing import replacing
 
 _UNIX = 3
 
@@ -51,31 +52,13 @@ def write_bundle(path: str, compress: bool) -> Iterator[BundleWriter]:
     target = os.path.realpath(path)
     if os.path.exists(target) and not (os.path.isfile(target) and _may_be_replaced(target)):
         raise ArgumentError(f"{path}: is there already, and is neither a bundle nor named *.zip, so it is not replaced")
-    folder, name = os.path.split(target)
-    draft = os.path.join(folder, f".{name[:100]}.{os.urandom(8).hex()}.tmp")
-    try:
-        os.makedirs(folder, exist_ok=True)
-        with open(draft, "xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.comment = bytes(TRAILER_BYTES)
-                yield (writer := BundleWriter(archive, compress))
-                trailer = writer.finish()
-            size = file.seek(-TRAILER_BYTES, os.SEEK_END) + TRAILER_BYTES
-            file.write(trailer._replace(file_size=size).text())
-            file.flush()
-            os.fsync(file.fileno())
-        os.rename(draft, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
-    with suppress(OSError):  # some file systems cannot sync a directory
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with replacing(path) as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.comment = bytes(TRAILER_BYTES)
+            yield (writer := BundleWriter(archive, compress))
+            trailer = writer.finish()
+        size = file.seek(-TRAILER_BYTES, os.SEEK_END) + TRAILER_BYTES
+        file.write(trailer._replace(file_size=size).text())
 
 
 def _may_be_replaced(path: str) -> bool:

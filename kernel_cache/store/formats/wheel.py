@@ -2,27 +2,24 @@
 
 import csv
 import io
-import os
 import re
 import shutil
 import zipfile
 import zlib
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping
-from contextlib import suppress
 from hashlib import sha256
 
 from kernel_cache.errors import DamagedError
+from kernel_cache.store.formats.replacing import replacing
 
 _RECORD = re.compile(r"[^/]+\.dist-info/RECORD")
 
 
 def replace_in_wheel(path: str, files: Mapping[str, bytes]) -> None:
     """Give these members new contents. The wheel changes in one step, or not at all."""
-    target = os.path.realpath(path)
-    draft = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.tmp")
     try:
-        with zipfile.ZipFile(target) as old, open(draft, "xb") as file:
+        with replacing(path) as file, zipfile.ZipFile(path) as old:
             records = [name for name in old.namelist() if _RECORD.fullmatch(name)]
             if len(records) != 1:
                 raise DamagedError(f"{path}: has {len(records)} RECORD files, and a wheel has one")
@@ -34,17 +31,9 @@ def replace_in_wheel(path: str, files: Mapping[str, bytes]) -> None:
                     name = member.filename
                     if name not in (record + ".jws", record + ".p7s"):  # these signed the old RECORD
                         new.writestr(member, changed[name] if name in changed else old.read(member))
-            file.flush()
-            os.fsync(file.fileno())
-        shutil.copymode(target, draft)
-        os.rename(draft, target)
+            shutil.copymode(path, file.name)
     except (zipfile.BadZipFile, zlib.error, csv.Error, UnicodeError, EOFError, RuntimeError) as error:
         raise DamagedError(f"{path}: cannot be rewritten: {error}") from None
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
 
 
 def _updated(record: bytes, files: Mapping[str, bytes]) -> bytes:
