@@ -27,7 +27,8 @@ def diff(directory: str | None, a: str, b: str, as_json: bool) -> None:
     Example:
       kcache diff rank_0/kernel_meta kernels.zip
     """
-    sides = [entries_at(path, Settings(directory, {})) for path in (a, b)]
+    settings = Settings(directory, {})
+    sides = [entries_at(path, settings) for path in (a, b)]
     result = compare_trees(*sides[0], *sides[1], partial(with_progress, label="comparing"))
     if as_json:
         listed = [{"name": name, **each._asdict()} for name, found in result.differences.items() for each in found]

@@ -39,7 +39,8 @@ def add(directory: str | None, paths: tuple[str, ...], replace: bool, as_json: b
     Example:
       kcache add --dir merged rank_*/kernel_meta
     """
-    sources = [entries_at(path, Settings(directory, {})) for path in paths]
+    settings = Settings(directory, {})
+    sources = [entries_at(path, settings) for path in paths]
     with Importer(open_cache(directory).tiers, replace) as importer:
         for tree, names in sources:
             if names is None:

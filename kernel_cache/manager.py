@@ -134,7 +134,7 @@ class KernelManager(Closing):
             return self.context.module(pack, reload=reload)
 
     def _link(self, pack: KernelPack, reload: bool) -> Module:
-        from kernel_cache.compiler.build import link_object  # noqa: PLC0415
+        from kernel_cache.compiler.build import link_object  # noqa: PLC0415 (a loader of packs needs no compiler)
 
         with _naming(pack):
             self.context.check(pack)

@@ -8,7 +8,7 @@ from kernel_cache.compiler.scratch import in_project, search_paths
 
 SOURCE_SUFFIXES = (".c", ".C", ".cc", ".cpp", ".cxx", ".c++", ".cu", ".hip", ".s", ".S", ".sx", ".i", ".ii", ".ptx")
 _FOLDER_OPTIONS = ("-I", "-L", "-B", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot", "--include-path")
-_FORCED_HEADER_OPTIONS = ("-include", "-imacros", "--pre-include")
+FORCED_HEADER_OPTIONS = ("-include", "-imacros", "--pre-include")
 _TEXT_OPTIONS = ("-D", "-U", "-x", "-l", "-z")
 
 
@@ -32,12 +32,12 @@ def anchor(flags: Sequence[str], root: str) -> tuple[list[str], list[str]]:
         if not word[start:].startswith("-") and os.path.isfile(os.path.join(root, word[start:])):
             files.append(in_project(word[start:]))
             return word[:start] + files[-1]
-        if previous in _FORCED_HEADER_OPTIONS:
+        if previous in FORCED_HEADER_OPTIONS:
             files.append(in_project(word))  # found on the include path, until one appears here
         return word
 
     for flag, previous in with_previous(flags):
-        is_path_expected = previous in _FOLDER_OPTIONS + _FORCED_HEADER_OPTIONS
+        is_path_expected = previous in _FOLDER_OPTIONS + FORCED_HEADER_OPTIONS
         if previous in _TEXT_OPTIONS or flag.startswith(_TEXT_OPTIONS[:2]):
             anchored.append(flag)
         elif not flag.startswith("-") and (is_path_expected or os.path.isfile(os.path.join(root, flag))):

@@ -17,7 +17,7 @@ from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.state_folder import STATE_FOLDER
 
 # A file can change again within one tick of its file system's clock and keep its times.
-_COARSEST_TICK_NS = 2_000_000_000
+COARSEST_TICK_NS = 2_000_000_000
 _CLOCK_REALTIME_COARSE = 5  # the clock that Linux stamps files with
 _MOST_REMEMBERED = 10_000
 _MOST_HOSTS = 64
@@ -66,7 +66,7 @@ class FileHashes:
         if now is None:
             return None
         changed_ns = now.stamp[4]
-        slack = 0 if changed_ns % 1_000_000_000 else _COARSEST_TICK_NS
+        slack = 0 if changed_ns % 1_000_000_000 else COARSEST_TICK_NS
         # The first test needs no clock but ours, so it also serves where a file server's is ahead.
         return now.digest if now.since_ns < started_ns or changed_ns + slack < started_ns else None
 
@@ -118,7 +118,7 @@ class FileHashes:
             digest, after = _hash(path)
         except (OSError, ValueError):
             return None
-        is_settled = after == stamp and wall_ns - status.st_ctime_ns > _COARSEST_TICK_NS
+        is_settled = after == stamp and wall_ns - status.st_ctime_ns > COARSEST_TICK_NS
         if is_settled and (remember or status.st_size > _SMALL_BYTES) and path.isprintable():
             self._memo.pop(path, None)
             self._memo[path] = [digest, *stamp]

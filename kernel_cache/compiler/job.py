@@ -86,7 +86,7 @@ class Job(ABC):
         """Return the command that shows the compiler's plan with this flag, or nothing if it must not be asked."""
         return []
 
-    def prepare(self, scratch: Scratch) -> None:  # noqa: B027
+    def prepare(self, scratch: Scratch) -> None:  # noqa: B027 (most jobs write nothing)
         """Write what the compiler reads from the scratch directory."""
 
     def named_files(self, scratch: Scratch) -> list[str]:

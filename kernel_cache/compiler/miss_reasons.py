@@ -15,6 +15,7 @@ from kernel_cache.compiler.watch.trace import why_refused
 from kernel_cache.errors import DamagedError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.store.explain import Explainer, Explanation, differences, nearest
+from kernel_cache.store.formats.deps import entry_name
 from kernel_cache.store.key import KernelKey, recorded
 from kernel_cache.store.source_builds import local_results
 
@@ -23,7 +24,7 @@ def explain_miss(explainer: Explainer, job: Job, base: KernelKey, name: str) -> 
     # With a record, only what the compiler depended on can differ.
     candidates = {}
     for digest, groups in (*local_results(explainer.lookup, base), *explainer.remote_results(base)):
-        entry = f"{base.label}_{digest[:32]}"
+        entry = entry_name(base.name, digest)
         changes = list(changes_since(job, groups))
         candidates[entry] = changes or [explainer.why_unusable(entry, digest) or "it was evicted or removed"]
     never = _why_never_cached(job)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from kernel_cache.compiler.dependencies.reads import InputChangedError, Reads
 from kernel_cache.compiler.depfile import parse_depfile
-from kernel_cache.compiler.flags import SOURCE_SUFFIXES, include_folders, library_places
+from kernel_cache.compiler.flags import FORCED_HEADER_OPTIONS, SOURCE_SUFFIXES, include_folders, library_places
 from kernel_cache.compiler.includes import Scanned, places_looked, reachable, scan
 from kernel_cache.compiler.job import Job
 from kernel_cache.compiler.program import is_installed
@@ -81,7 +81,7 @@ class Lister:
 
     def add_by_scanning(self, source: str, flags: Sequence[str]) -> None:
         """For a compiler that writes no depfile, add whatever `#include` lines can reach."""
-        if any(flag.startswith(("-include", "-imacros", "--pre-include")) for flag in flags):
+        if any(flag.startswith(FORCED_HEADER_OPTIONS) for flag in flags):
             raise UncacheableError("its compiler does not say what a forced header reads")
         located = list(map(self._scratch.locate, include_folders(flags)))
         headers, missing = reachable(self._scratch.locate(source), located, self._scanned)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from hashlib import sha256
 
-from kernel_cache.compiler.flags import include_folders
+from kernel_cache.compiler.flags import FORCED_HEADER_OPTIONS, include_folders
 from kernel_cache.compiler.includes import Scanned, reachable, scan, why_unkeyable
 from kernel_cache.errors import DamagedError, UncacheableError
 from kernel_cache.hardware.opencl import SPIRV
@@ -19,7 +19,7 @@ def included_files(source: bytes, folders: Sequence[str] = (), flags: Sequence[s
 
     The include path is `folders`, then those that `flags` name. A header is named by its folder's place on that path.
     """
-    if any(flag.startswith(("-include", "--pre-include", "-imacros", "@")) for flag in flags):
+    if any(flag.startswith((*FORCED_HEADER_OPTIONS, "@")) for flag in flags):
         raise UncacheableError("an option names a file that kcache does not track")
     folders = list(dict.fromkeys([*folders, *include_folders(flags)]))
     hashes: dict[str, str] = {}

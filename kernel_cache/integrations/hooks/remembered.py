@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 
 from xxhash import xxh3_128_hexdigest
 
-from kernel_cache.compiler.hashes import FileHashes
+from kernel_cache.compiler.hashes import COARSEST_TICK_NS, FileHashes
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.tiers import Tiers
 
-# A file can change again within one tick of its file system's clock and keep its times.
-_SETTLED_SECONDS = 2
 _FOLDERS_WITHOUT_CODE = ("__pycache__", "include", "share")
 
 
@@ -22,9 +20,9 @@ def remembered(tiers: Tiers, name: str, folder: str, work_out: Callable[[], str]
     memo, stamps = FileHashes(directory, tiers.clock), sorted(_stamps(folder))
     token = f"{name} {xxh3_128_hexdigest(repr(stamps).encode(errors='backslashreplace'))}"
     if (answer := memo.noted(token)) is None:
-        began = tiers.clock.time()
+        began_ns = tiers.clock.time() * 1e9
         answer = work_out()
-        is_settled = all(began - stamp[-1] / 1e9 > _SETTLED_SECONDS for stamp in stamps)
+        is_settled = all(began_ns - stamp[-1] > COARSEST_TICK_NS for stamp in stamps)
         if stamps and is_settled and sorted(_stamps(folder)) == stamps:
             memo.note(token, answer)
             memo.save(create=True)

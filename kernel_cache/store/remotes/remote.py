@@ -66,7 +66,7 @@ class Remote(ABC):
         """Like `get`, for a store that may hold a plain directory of kernels. It may refuse past `limit` bytes."""
         return None
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:  # noqa: B027 (not every remote keeps any)
         """Let go of idle connections."""
 
 
