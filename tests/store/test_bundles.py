@@ -93,7 +93,8 @@ def test_export_chooses_by_name_glob_device_and_use(kcache, cache, root):
     assert exported("chip", "extra") == ["chip/é a/op", "extra"]
     assert exported("--device", "ascend") == ["foreign"]
     assert exported("--used-since", "1h") == exported("--used-since", "2020-01-01") == ["large"]
-    assert "; did you mean 'matmul'" in kcache("export", "some.zip", "matmull", status=1).stderr
+    misspelt = kcache("export", "some.zip", "matmull", status=1).stderr
+    assert "there is no entry 'matmull' in " in misspelt and "; did you mean 'matmul'" in misspelt
     assert "nothing to export" in kcache("export", "some.zip", "--device", "opencl", status=1).stderr
     assert "'soon' is not a time" in kcache("export", "some.zip", "--used-since", "soon", status=2).stderr
     assert list(KernelMeta("some.zip")) == ["large"]

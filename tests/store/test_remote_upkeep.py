@@ -116,7 +116,8 @@ def test_listing_and_pushing_again_download_no_binary(site, kcache, cache, tmp_p
         def run(*words):
             return kcache(*words, "--remote", site.url.replace(port[0], f"127.0.0.1:{network.port}")).stdout
 
-        assert run("ls").count("MiB") == 8 and "mul" in run("ls", "--dtype", "float16") and "9" in run("stats")
+        assert run("ls").count("MiB") == 8 and "mul" in run("ls", "--dtype", "float16")
+        assert json.loads(run("stats", "--json"))["entries"] == 9
         assert "9 already there" in run("push") and "8 entries" in run("prune", "k", "--dry-run")
         assert network.downloaded < 1 << 18
 
