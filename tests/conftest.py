@@ -14,6 +14,7 @@ from kernel_cache import DeviceError, KernelCache, KernelManager, get_device
 from kernel_cache.compiler.build import build_kernel
 
 from support.drivers import Double, cuda_include_folder
+from support.servers import redis_server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -40,6 +41,13 @@ def root(tmp_path):
 def cache(root):
     with KernelCache(root) as opened:
         yield opened
+
+
+@pytest.fixture
+def redis_url(need, tmp_path):
+    """A Redis of this test's own, with no password."""
+    with redis_server(need("redis-server"), tmp_path) as (port, _):
+        yield f"redis://127.0.0.1:{port}"
 
 
 @pytest.fixture

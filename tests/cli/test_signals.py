@@ -32,9 +32,14 @@ def terminate(command, is_ready, folder):
     (folder / "tmp").mkdir()
     variables = os.environ | {"TMPDIR": str(folder / "tmp"), "KCACHE_DIR": str(folder / "cache")}
     process = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True, stderr=subprocess.PIPE)
+
+    def has_started():
+        ready = is_ready(process)
+        assert ready or process.poll() is None, process.stderr.read()
+        return ready
+
     try:
-        while not is_ready(process):
-            assert process.poll() is None, process.stderr.read()
+        eventually(has_started, pause=0)
         process.terminate(), process.terminate()
         assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
         eventually(lambda: not members_of(process.pid))

@@ -9,7 +9,6 @@ import pytest
 
 from support.releases import RELEASE_1, Release, real_nvcc
 from support.samples import FIXTURES, answer_source, script, write_all
-from support.servers import redis_server
 
 ADAPTERS = {
     "triton": f"""
@@ -54,18 +53,17 @@ def writer_and_reader(releases, request):
 
 
 @pytest.mark.parametrize("project", BUILDS)
-def test_builds_hit_from_a_directory_a_bundle_and_a_remote(writer_and_reader, project, tmp_path, need, opencl):
+def test_builds_hit_from_a_directory_a_bundle_and_a_remote(writer_and_reader, project, tmp_path, opencl, redis_url):
     writer, reader = writer_and_reader
     sources = shutil.copytree(FIXTURES, tmp_path / "sources")
     (sources / "k.toml").write_text(CUDA.replace("NVCC", real_nvcc()))
     build = ["build", sources / BUILDS[project][0], *BUILDS[project][1:], "--json"]
-    with redis_server(need("redis-server"), tmp_path) as (port, _):
-        remote = {"KCACHE_REMOTE": f"redis://127.0.0.1:{port}"}
-        built = json.loads(writer.kcache(*build, KCACHE_DIR=tmp_path / "first", **remote))["built"]
-        writer.kcache("export", tmp_path / "k.zip", KCACHE_DIR=tmp_path / "first")
-        for folder, source in {"first": {}, "a": {"KCACHE_LAYERS": tmp_path / "k.zip"}, "b": remote}.items():
-            hits = reader.kcache(*build, KCACHE_DIR=tmp_path / folder, KCACHE_NO_COMPILE=1, KCACHE_STRICT=1, **source)
-            assert json.loads(hits)["cached"] == built > 0
+    remote = {"KCACHE_REMOTE": redis_url}
+    built = json.loads(writer.kcache(*build, KCACHE_DIR=tmp_path / "first", **remote))["built"]
+    writer.kcache("export", tmp_path / "k.zip", KCACHE_DIR=tmp_path / "first")
+    for folder, source in {"first": {}, "a": {"KCACHE_LAYERS": tmp_path / "k.zip"}, "b": remote}.items():
+        hits = reader.kcache(*build, KCACHE_DIR=tmp_path / folder, KCACHE_NO_COMPILE=1, KCACHE_STRICT=1, **source)
+        assert json.loads(hits)["cached"] == built > 0
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
@@ -140,14 +138,13 @@ def test_release_1_checks_the_signature_of_a_watched_build_and_passes_on_the_lau
     assert (tmp_path / "answer.o").exists()
 
 
-def test_release_1_works_on_a_signed_remote_with_a_jobs_list_and_on_its_bundle(releases, tmp_path, need):
+def test_release_1_works_on_a_signed_remote_with_a_jobs_list_and_on_its_bundle(releases, tmp_path, redis_url):
     old, new = releases
     public = json.loads(new.kcache("keygen", tmp_path / "key", "--json"))["public_key"]
     build, trusting = ["build", FIXTURES / "cpu", "--json"], {"KCACHE_TRUSTED_KEYS": public, "KCACHE_STRICT": 1}
-    with redis_server(need("redis-server"), tmp_path) as (port, _):
-        remote = {"KCACHE_REMOTE": f"redis://127.0.0.1:{port}", "KCACHE_JOB": "train"}
-        new.kcache(*build, KCACHE_DIR=tmp_path / "a", KCACHE_SIGNING_KEY=tmp_path / "key", **remote)
-        assert json.loads(old.kcache("pull", "--json", KCACHE_DIR=tmp_path / "b", **remote, **trusting))["pulled"] == 2
+    remote = {"KCACHE_REMOTE": redis_url, "KCACHE_JOB": "train"}
+    new.kcache(*build, KCACHE_DIR=tmp_path / "a", KCACHE_SIGNING_KEY=tmp_path / "key", **remote)
+    assert json.loads(old.kcache("pull", "--json", KCACHE_DIR=tmp_path / "b", **remote, **trusting))["pulled"] == 2
     new.kcache("export", tmp_path / "k.zip", KCACHE_DIR=tmp_path / "b")
     assert b'"built":{' not in (tmp_path / "k.zip").read_bytes()
     hits = old.kcache(*build, KCACHE_DIR=tmp_path / "c", KCACHE_LAYERS=tmp_path / "k.zip", **trusting)

@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 import struct
-import subprocess
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ import pytest
 from kernel_cache import KernelMeta, KernelPack, LoadError
 from kernel_cache.hardware.cpu import missing_features
 
+from support.processes import run_with_kcache
 from support.samples import (
     ASCEND_BINARY,
     FIXTURES,
@@ -46,10 +47,7 @@ int main(int count, char **names) {
 }"""
 
 
-def run(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=60)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+run = partial(run_with_kcache, timeout=60)
 
 
 def program(source, *more, compiler="cc"):

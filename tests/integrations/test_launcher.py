@@ -18,7 +18,6 @@ from kernel_cache import KernelCache
 from kernel_cache.integrations.launcher.streams import run_in_the_open
 
 from support.samples import files_in, script, write_all
-from support.servers import redis_server
 
 LAUNCHER = str(Path(sys.executable).with_name("kcache-cc"))
 MAIN = '#include <stdio.h>\n#include "n.h"\nint main(void) { int unused; printf("%d\\n", N); }\n'
@@ -269,17 +268,16 @@ def test_link_named_like_the_compiler(tmp_path, builds):
     assert "there is no compiler 'no-cc' on PATH" in run(LAUNCHER, "no-cc", status=127).stderr
 
 
-def test_eight_at_once_compile_once_and_other_nodes_not_at_all(tmp_path, root, builds, need, monkeypatch):
+def test_eight_at_once_compile_once_and_other_nodes_not_at_all(tmp_path, root, builds, monkeypatch, redis_url):
     command = [LAUNCHER, "gcc", "-Iinclude", "-c", "src/main.c"]
-    with redis_server(need("redis-server"), tmp_path) as (port, _):
-        remote = {"KCACHE_REMOTE": f"redis://127.0.0.1:{port}"}
-        processes = [subprocess.Popen(command, env=os.environ | remote) for _ in range(8)]
-        assert ([process.wait() for process in processes], builds()) == ([0] * 8, 1)
-        run("kcache", "export", tmp_path / "k.zip")
-        for node, source in {"a": remote, "b": {"KCACHE_LAYERS": str(tmp_path / "k.zip")}}.items():
-            os.unlink("main.o")
-            run(*command, KCACHE_DIR=str(tmp_path / node), KCACHE_NO_COMPILE="1", **source)
-            assert os.path.exists("main.o")
+    remote = {"KCACHE_REMOTE": redis_url}
+    processes = [subprocess.Popen(command, env=os.environ | remote) for _ in range(8)]
+    assert ([process.wait() for process in processes], builds()) == ([0] * 8, 1)
+    run("kcache", "export", tmp_path / "k.zip")
+    for node, source in {"a": remote, "b": {"KCACHE_LAYERS": str(tmp_path / "k.zip")}}.items():
+        os.unlink("main.o")
+        run(*command, KCACHE_DIR=str(tmp_path / node), KCACHE_NO_COMPILE="1", **source)
+        assert os.path.exists("main.o")
     assert "KCACHE_NO_COMPILE forbids compiling it" in run(*command, "-O1", status=1, KCACHE_NO_COMPILE="1").stderr
 
 

@@ -4,10 +4,10 @@ import csv
 import json
 import os
 import shutil
-import subprocess
 import sys
 import zipfile
 from base64 import urlsafe_b64encode
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from elftools.elf.elffile import ELFFile
 
 from kernel_cache import KernelMeta, KernelPack, LoadError
 
+from support.processes import run_with_kcache
 from support.samples import FIXTURES, KCACHE, akg_cpu, compile_c, edit_json, write_pair
 
 SOURCE = """
@@ -42,10 +43,7 @@ def tools_of_this_environment(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(KCACHE)}:{os.environ['PATH']}")
 
 
-def run(*command, status=0, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120, **options)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result.stdout + result.stderr
+run = partial(run_with_kcache, timeout=120)
 
 
 def put(folder, binary, name="answer", **options):

@@ -9,7 +9,6 @@ import pytest
 
 from support.nodes import Node, builds
 from support.samples import FIXTURES, write_all
-from support.servers import redis_server
 
 GATE = {"options": ["--fail-on-miss"]}
 INDUCTOR_TRITON = FIXTURES / "runtimes/inductor_triton.py"
@@ -61,9 +60,8 @@ def node(tmp_path):
 
 
 @pytest.fixture
-def remote(tmp_path, need):
-    with redis_server(need("redis-server"), tmp_path) as (port, _):
-        yield {"KCACHE_REMOTE": f"redis://127.0.0.1:{port}"}
+def remote(redis_url):
+    return {"KCACHE_REMOTE": redis_url}
 
 
 def write_program(folder, runtime, factor=2, size=1):

@@ -13,7 +13,6 @@ from kernel_cache import ArgumentError, KernelCache, KernelCacheError, KernelKey
 
 from support.processes import Child, tag_of, tagged_pack, together
 from support.samples import files_in, make_pack
-from support.servers import redis_server
 
 KEY, INNER = KernelKey("outer", {}), KernelKey("inner", {})
 
@@ -102,13 +101,12 @@ def test_no_compile_refuses_before_the_build_and_holds_nothing(root):
     assert not is_held(root)
 
 
-def test_reservation_holds_the_lease_so_another_host_waits(tmp_path, need):
-    with redis_server(need("redis-server"), tmp_path) as (port, _):
-        remote = f"redis://127.0.0.1:{port}"
-        reservation = KernelCache(tmp_path / "first", remote=remote).reserve(KEY)
-        assert is_held(tmp_path / "second", remote=remote)
-        reservation.store(make_pack())
-        assert KernelCache(tmp_path / "second", remote=remote).reserve(KEY).pack == make_pack()
+def test_reservation_holds_the_lease_so_another_host_waits(tmp_path, redis_url):
+    remote = redis_url
+    reservation = KernelCache(tmp_path / "first", remote=remote).reserve(KEY)
+    assert is_held(tmp_path / "second", remote=remote)
+    reservation.store(make_pack())
+    assert KernelCache(tmp_path / "second", remote=remote).reserve(KEY).pack == make_pack()
 
 
 def test_debug_logging_can_be_turned_on_later(cache, caplog):

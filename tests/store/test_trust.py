@@ -15,7 +15,6 @@ from kernel_cache.store.formats.signatures import signers_of
 
 from support.processes import Child, tagged_pack
 from support.samples import answer_source, digest, make_pack, never_build, write_all, write_pair
-from support.servers import redis_server
 
 KEY = KernelKey("matmul", {"n": 1})
 
@@ -153,16 +152,15 @@ def test_forged_record_cannot_lead_to_another_signed_build(kcache, keys, tmp_pat
     assert "1 built" in kcache("--dir", "cheated", "build").stdout
 
 
-def test_uploads_are_signed_and_replace_an_unsigned_entry(keys, need, tmp_path):
-    with redis_server(need("redis-server"), tmp_path) as (port, _):
-        remote = f"redis://127.0.0.1:{port}"
-        KernelCache("stranger", remote=remote).get_or_build(KEY, lambda: tagged_pack("evil"))
-        assert KernelCache("shared", remote=remote).search(KEY) == tagged_pack("evil")
-        assert trusting("shared", remote=remote).search(KEY) is None
-        assert trusting("puller", remote=remote).pull().problems
-        trusting("ci", remote=remote, signing_key="ci.key").get_or_build(KEY, lambda: tagged_pack("good"))
-        assert trusting("shared", remote=remote).get_or_build(KEY, never_build) == tagged_pack("good")
-        assert trusting("shared").search(KEY) == tagged_pack("good")
+def test_uploads_are_signed_and_replace_an_unsigned_entry(keys, redis_url):
+    remote = redis_url
+    KernelCache("stranger", remote=remote).get_or_build(KEY, lambda: tagged_pack("evil"))
+    assert KernelCache("shared", remote=remote).search(KEY) == tagged_pack("evil")
+    assert trusting("shared", remote=remote).search(KEY) is None
+    assert trusting("puller", remote=remote).pull().problems
+    trusting("ci", remote=remote, signing_key="ci.key").get_or_build(KEY, lambda: tagged_pack("good"))
+    assert trusting("shared", remote=remote).get_or_build(KEY, never_build) == tagged_pack("good")
+    assert trusting("shared").search(KEY) == tagged_pack("good")
 
 
 def test_layer_is_not_believed_about_its_origin_by_any_route(kcache, keys, monkeypatch):
@@ -183,22 +181,21 @@ def test_build_from_a_worker_process_is_one_of_ours(keys):
     assert trusting(strict=True).search(KEY)
 
 
-def test_push_adds_a_new_keys_signature_and_repairs_a_forgery(kcache, cache, keys, need, tmp_path):
+def test_push_adds_a_new_keys_signature_and_repairs_a_forgery(kcache, cache, keys, redis_url):
     cache.get_or_build(KEY, lambda: make_pack(b"good"))
-    with redis_server(need("redis-server"), tmp_path) as (port, _):
-        url = f"redis://127.0.0.1:{port}"
-        pushed = [kcache("push", "--remote", url, "--sign", key).stdout[0] for key in ("other.key", "ci.key", "ci.key")]
-        assert pushed == ["1", "1", "0"]
-        theirs = trusting("a", remote=url).search(KEY)
-        assert KernelCache("b", remote=url, trusted_keys="other.key.pub").search(KEY) == theirs == make_pack(b"good")
-        forged = make_pack(b"evil").sealed(KEY.name, key=KEY.digest, signed_by=dict(signers_of(theirs)))
-        KernelCache("forger").insert(KEY, forged)
-        KernelCache("forger", remote=url).push(replace=True)
-        assert trusting("c", remote=url).search(KEY) is None
-        assert kcache("push", "--remote", url, "--sign", "ci.key").stdout.startswith("1 pushed")
-        assert trusting("c", remote=url).search(KEY) == theirs
-        trusting("d", remote=url).get_or_build(unshared := KernelKey("other", {}), make_pack)
-        assert KernelCache("e", remote=url).search(unshared) is None
+    url = redis_url
+    pushed = [kcache("push", "--remote", url, "--sign", key).stdout[0] for key in ("other.key", "ci.key", "ci.key")]
+    assert pushed == ["1", "1", "0"]
+    theirs = trusting("a", remote=url).search(KEY)
+    assert KernelCache("b", remote=url, trusted_keys="other.key.pub").search(KEY) == theirs == make_pack(b"good")
+    forged = make_pack(b"evil").sealed(KEY.name, key=KEY.digest, signed_by=dict(signers_of(theirs)))
+    KernelCache("forger").insert(KEY, forged)
+    KernelCache("forger", remote=url).push(replace=True)
+    assert trusting("c", remote=url).search(KEY) is None
+    assert kcache("push", "--remote", url, "--sign", "ci.key").stdout.startswith("1 pushed")
+    assert trusting("c", remote=url).search(KEY) == theirs
+    trusting("d", remote=url).get_or_build(unshared := KernelKey("other", {}), make_pack)
+    assert KernelCache("e", remote=url).search(unshared) is None
     assert "it is empty" in kcache("export", "x.zip", "--sign", "", status=2).stderr
 
 

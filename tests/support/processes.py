@@ -137,9 +137,7 @@ def eventually(is_true, pause=0.02):
 
 def run_with_kcache(*command, status=0, **options):
     """Run a build tool that finds `kcache` on PATH, and return all that it prints."""
-    environment = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    result = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment, **options
-    )
+    options.setdefault("env", os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"})
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
     assert result.returncode == status, result.stdout
     return result.stdout
