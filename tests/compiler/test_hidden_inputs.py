@@ -11,6 +11,7 @@ import pytest
 
 from kernel_cache.compiler.build import build_kernel
 from kernel_cache.compiler.includes import scan
+from kernel_cache.compiler.watch.events import READ
 from kernel_cache.compiler.watch.trace import watch
 
 from support.samples import answer_source, script, source_kernel, write_all
@@ -204,3 +205,12 @@ def test_real_refusal_is_reported_and_plain_builds_are_still_cached(tmp_path):
     assert (
         "answer: is not cached, because wrapper is not gcc, clang or nvcc itself, and it cannot be watched" in printed
     )
+
+
+def test_searching_path_for_a_command_adds_none_of_the_watchers_own_files(tmp_path):
+    def files_read(program):
+        trace = watch([program], os.environ, str(tmp_path), subprocess.call)
+        assert trace.status == 0
+        return [event.path for event in trace.events if event.action == READ]
+
+    assert files_read("true") == files_read(shutil.which("true"))

@@ -11,11 +11,15 @@ import select
 import signal
 import socket
 import time
+import warnings  # noqa: F401 (os.execvpe imports it once watching has begun, so it would pass for an input)
 from contextlib import suppress
-from typing import NoReturn
 
 from kernel_cache.compiler.watch.recorder import Recorder
 from kernel_cache.compiler.watch.seccomp import Listener, Memory, adopt_orphans, install_filter
+
+TYPE_CHECKING = False  # every compile would wait for `typing`, and type checkers go by the name
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
 _WAIT_FOR_STRAGGLERS_SECONDS = 0.5
@@ -83,7 +87,7 @@ class _Tree:
             elif happened & select.POLLIN:
                 self._answer(recorder)
 
-    def serve_unrecorded(self) -> NoReturn:
+    def serve_unrecorded(self) -> "NoReturn":
         """Let the calls of the processes that are left go on, holding nothing that anybody could be waiting for."""
         os.setsid()
         os.chdir("/")
@@ -118,7 +122,7 @@ class _Tree:
                 os.kill(self._pid, number)
 
 
-def _become(command: list[bytes], environment: dict[bytes, bytes], parent: socket.socket) -> NoReturn:
+def _become(command: list[bytes], environment: dict[bytes, bytes], parent: socket.socket) -> "NoReturn":
     """In the child: hand the listener to the parent, and run the command once the parent is ready."""
     try:
         try:
