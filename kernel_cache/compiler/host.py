@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernel_cache.compiler.hashes import FileHashes
-from kernel_cache.source.kernel import Kernel
-
 if TYPE_CHECKING:
+    from kernel_cache.compiler.hashes import FileHashes
     from kernel_cache.runtime.context import DeviceContext
+    from kernel_cache.source.kernel import Kernel
 
 LAUNCHER = "kcache-cc"
 
@@ -19,7 +18,7 @@ _Value = TypeVar("_Value")
 class Host:
     """Answers questions about this machine, each at most once for all the threads of a batch."""
 
-    def __init__(self, hashes: FileHashes, device: "DeviceContext | None" = None) -> None:
+    def __init__(self, hashes: "FileHashes", device: "DeviceContext | None" = None) -> None:
         self.hashes = hashes
         self.device = device  # what to compile for, where a kernel does not say
         self._answers: dict[Hashable, Any] = {}
@@ -33,7 +32,7 @@ class Host:
         answer: _Value = self._answers[question]
         return answer
 
-    def prepared(self, kernel: Kernel) -> Kernel:
+    def prepared(self, kernel: "Kernel") -> "Kernel":
         """A body with the code around it, in its own language or the device's."""
         return kernel if kernel.body is None else kernel.for_device(self.device.processor if self.device else "cpu")
 

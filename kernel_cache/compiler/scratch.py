@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from kernel_cache.compiler.host import is_launcher
 from kernel_cache.compiler.watch.events import FROM_FOLDER
 from kernel_cache.errors import CompileError, WatchRefusedError, explain_os_error, printable
-from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, temporary_parent
 from kernel_cache.runtime_names import IMPLIED_VARIABLE, NAMED_VARIABLE
 
 if TYPE_CHECKING:
@@ -149,6 +148,8 @@ class Scratch:
         return plain.replace(f"{self.path}/", "").replace(f"{ROOT_LINK}/", "").strip()
 
     def read(self, name: str) -> bytes:
+        from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file  # noqa: PLC0415 (it slows kcache-cc's start)
+
         try:
             return read_file(os.path.join(self.path, name), MAX_BINARY_BYTES)
         except FileNotFoundError:
@@ -189,6 +190,7 @@ class Scratch:
 
 @contextmanager
 def open_scratch(subject: str, root: str | None, *, runs_in_root: bool = False) -> Iterator[Scratch]:
+    from kernel_cache.pack.files import temporary_parent  # noqa: PLC0415 (it slows kcache-cc's start)
     from kernel_cache.temporary import temporary_folder  # noqa: PLC0415 (a warm build needs no scratch directory)
 
     try:

@@ -34,8 +34,8 @@ def settings(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "one")
 
 
-def run(*command, status=0, cwd=None, input=None, **variables):
-    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, input=input, env=os.environ | variables)
+def run(*command, status=0, cwd=None, **variables):
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | variables)
     assert result.returncode == status, result.stderr + result.stdout
     return result
 
@@ -268,7 +268,7 @@ def test_link_named_like_the_compiler(tmp_path, builds):
     assert "there is no compiler 'no-cc' on PATH" in run(LAUNCHER, "no-cc", status=127).stderr
 
 
-def test_eight_at_once_compile_once_and_other_nodes_not_at_all(tmp_path, root, builds, monkeypatch, redis_url):
+def test_eight_at_once_compile_once_and_other_nodes_not_at_all(tmp_path, builds, redis_url):
     command = [LAUNCHER, "gcc", "-Iinclude", "-c", "src/main.c"]
     remote = {"KCACHE_REMOTE": redis_url}
     processes = [subprocess.Popen(command, env=os.environ | remote) for _ in range(8)]
@@ -281,7 +281,7 @@ def test_eight_at_once_compile_once_and_other_nodes_not_at_all(tmp_path, root, b
     assert "KCACHE_NO_COMPILE forbids compiling it" in run(*command, "-O1", status=1, KCACHE_NO_COMPILE="1").stderr
 
 
-def test_cache_that_cannot_be_written_and_output_that_cannot(tmp_path):
+def test_cache_that_cannot_be_written_and_output_that_cannot():
     command = ["gcc", "-Iinclude", "-c", "src/main.c", "-o", "build/m.o"]
     run(LAUNCHER, *command, KCACHE_DIR="/dev/null/cache")
     run(LAUNCHER, *command)
@@ -401,3 +401,9 @@ def test_random_edits_give_what_a_fresh_compile_gives(tmp_path, builds, either_w
             results.append((ended.returncode, ended.stderr, outputs("build")))
         assert results[0] == results[1], step
     assert 3 < builds() < 22
+
+
+def test_question_imports_none_of_the_cache():
+    imported = run(LAUNCHER, "gcc", "--version", PYTHONPROFILEIMPORTTIME="1").stderr
+    assert "kernel_cache.integrations.launcher.main" in imported
+    assert not [name for name in ("kernel_cache.store", "kernel_cache.pack", "orjson", "xxhash") if name in imported]
