@@ -8,7 +8,7 @@ from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError
 from kernel_cache.pack.files import OffDiskSource, absent
 from kernel_cache.pack.names import is_record
 from kernel_cache.store.catalog.summary import Summary, summarise
-from kernel_cache.store.formats.deps import Record, parse_record
+from kernel_cache.store.formats.deps import Record, parse_record, record_label
 from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, Outline, read_outline
 from kernel_cache.store.key import label_of
 from kernel_cache.store.remotes.connection import Connection
@@ -64,7 +64,7 @@ class RemotePlace:
         wanted = (
             (name, stored.size)
             for name, stored in self.objects.items()
-            if is_record(name) and (labels is None or name.rpartition("_")[0] in labels)
+            if is_record(name) and (labels is None or record_label(name) in labels)
         )
         for name, raw in in_flight(self.connection, wanted, lambda remote, batch: remote.get_many(batch)):
             with suppress(NewerFormatError):

@@ -48,20 +48,31 @@ class Record(NamedTuple):
 
     def well_formed(self) -> "Record":
         """Return the record without the results that no kcache would write, for one that came from elsewhere."""
-        return self._replace(results=list(filter(_is_well_formed, self.results)))
+        good = {group_id for group_id, group in self._groups().items() if _is_group(group_id, group)}
+        results = [result for result in self.results if _is_digest(result.digest) and result.groups.keys() <= good]
+        return self._replace(results=results)
 
     def text(self) -> bytes:
         document = {
             "base": self.base,
             "results": [{"key": result.digest, "groups": list(result.groups)} for result in self.results],
-            "groups": {group_id: group for result in self.results for group_id, group in result.groups.items()},
+            "groups": self._groups(),
         }
         return seal(document, {})[0]
+
+    def _groups(self) -> Groups:
+        """Each group once, though most results share the system's."""
+        return {group_id: group for result in self.results for group_id, group in result.groups.items()}
+
+
+def record_label(record: str) -> str:
+    """Return the label of every entry that this record can lead to."""
+    return record.rpartition("_")[0]
 
 
 def entry_name(record: str, digest: str) -> str:
     """Return the name of the entry that a result of this record leads to."""
-    return f"{record.rpartition('_')[0]}_{digest[:32]}"
+    return f"{record_label(record)}_{digest[:32]}"
 
 
 def parse_record(raw: bytes, name: str) -> Record:
@@ -104,9 +115,8 @@ def _parse_sharing_groups(raw: bytes) -> dict[str, Any] | None:
     return document
 
 
-def _is_well_formed(result: Result) -> bool:
-    is_digest = isinstance(result.digest, str) and re.fullmatch("[0-9a-f]{64}", result.digest) is not None
-    return is_digest and all(_is_group(*each) for each in result.groups.items())
+def _is_digest(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
 
 
 def _is_group(group_id: str, group: Group) -> bool:

@@ -14,7 +14,7 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.catalog.choice import Choice
 from kernel_cache.store.catalog.place import TreePlace
 from kernel_cache.store.formats.bundle_writer import write_bundle
-from kernel_cache.store.formats.deps import Record, entry_name
+from kernel_cache.store.formats.deps import Record, entry_name, record_label
 from kernel_cache.store.formats.kpack import NamedFiles, check_info, portable_files
 from kernel_cache.store.key import label_of
 from kernel_cache.store.put import NameTakenError, Put, key_of
@@ -93,7 +93,8 @@ class Exporter:
 
     def records(self, names: Collection[str]) -> Iterator[Record]:
         """Yield each dependency record that leads to some of `names`, with only those results."""
-        for name in self._records:
+        labels = set(map(label_of, names))
+        for name in (each for each in self._records if record_label(each) in labels):
             record = self._tree.read_record(name).well_formed()
             if wanted := [result for result in record.results if entry_name(name, result.digest) in names]:
                 yield record._replace(results=wanted)
