@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from kernel_cache.store.outcomes import ABSENT, Hit, Miss
 from kernel_cache.store.remotes.remote import ListableRemote
 
 if TYPE_CHECKING:
+    from kernel_cache.store.remote_chain import RemoteChain
     from kernel_cache.store.remote_store import RemoteStore
 
 _LONGEST_SHOWN = 40
@@ -44,9 +45,9 @@ class Explanation:
 class Explainer:
     """Looks for what comes nearest to a key, on this host and on the remotes. It counts nothing and keeps nothing."""
 
-    def __init__(self, lookup: Lookup, remotes: "Sequence[RemoteStore]") -> None:
+    def __init__(self, lookup: Lookup, remote: "RemoteChain | None") -> None:
         self.lookup = lookup
-        self._remotes = remotes
+        self._remote = remote
 
     def explain(self, label: str, digest: str, fields: Mapping[str, Any]) -> Explanation:
         """`fields` are as an entry's `.info` records them."""
@@ -72,8 +73,8 @@ class Explainer:
         return None if isinstance(found, Hit) or found == ABSENT else _why_unusable(name, found)
 
     def remote_results(self, base: KernelKey) -> Iterator[Result]:
-        for store in self._remotes:
-            yield from store.fetch_results(base)
+        if self._remote is not None:
+            yield from self._remote.fetch_results(base)
 
     def requests_with_label(self, label: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
         """Yield the name and recorded fields of entries with this label: this host's first, the last used first."""
@@ -87,18 +88,17 @@ class Explainer:
                 found.append((used, name, path, tree))
         found.sort(key=lambda each: each[:2], reverse=True)
         requests = [(name, read_info(path, tree)) for _, name, path, tree in found[:_MOST_COMPARED]]
-        for store in self._remotes:
+        for store in self._remote.stores if self._remote else ():
             requests += _remote_requests(store, is_build)
         return ((name, request["fields"]) for name, request in requests if isinstance(request.get("fields"), dict))
 
     def _find(self, name: str, digest: str) -> Hit | Miss:
         self.lookup.refresh(name)
         found = self.lookup.find(name, digest)
-        for store in self._remotes:
-            if isinstance(found, Miss):
-                shared = store.fetch(name, digest)
-                found = shared if isinstance(shared, Hit) else found.then(shared)
-        return found
+        if isinstance(found, Hit) or self._remote is None:
+            return found
+        shared = self._remote.fetch(name, digest)
+        return shared if isinstance(shared, Hit) else found.then(shared)
 
 
 def _remote_requests(store: "RemoteStore", is_build: Callable[[str], object]) -> list[tuple[str, Mapping[str, Any]]]:

@@ -220,7 +220,7 @@ class Tiers:
     def explainer(self) -> Explainer:
         from kernel_cache.store.explain import Explainer  # noqa: PLC0415 (only a miss is explained)
 
-        return Explainer(self.lookup, self.remote.stores if self.has_remote else [])
+        return Explainer(self.lookup, self.remote if self.has_remote else None)
 
     def require_writable(self) -> None:
         if not self.is_writable:
