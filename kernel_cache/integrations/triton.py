@@ -17,7 +17,7 @@ from typing import Any
 import triton
 from triton.runtime import cache as stock
 
-from kernel_cache import KernelCacheError, KernelKey, RuntimeCache, host_target
+from kernel_cache import KernelCacheError, KernelKey, RuntimeCache, RuntimeHook, host_target
 
 _PROCESSORS = {"cuda": "cuda", "hip": "rocm", "cpu": "cpu"}
 # The torch adapter puts this empty file beside each kernel that Inductor unpacks from a graph.
@@ -50,7 +50,7 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
         compiler = sys._getframe(1)  # noqa: SLF001 (documented, despite its name)
         self._group_key = key = self._key(filename, "group", _details(compiler))
         is_forced = _setting("always_compile", "TRITON_ALWAYS_COMPILE")
-        self._for_inductor = _manager_for_inductor(self.key, compiler)
+        self._for_inductor = _manager_for_inductor(self.key)
         unpacked = None if is_forced else self._unpacked_from_a_graph(filename)
         pack = self._cache.get(key, building_in=None if unpacked else compiler, replace=is_forced)
         if pack is None:
@@ -117,11 +117,9 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
                 self._for_inductor.put_group(filename, paths)
 
 
-def _manager_for_inductor(key: str, compiler: FrameType) -> Any:
+def _manager_for_inductor(key: str) -> Any:
     if "torch._inductor" in sys.modules:
-        frame: FrameType | None = compiler
-        while frame is not None and "/torch/_inductor/" not in frame.f_code.co_filename:
-            frame = frame.f_back
+        frame = RuntimeHook.caller(lambda frame: "/torch/_inductor/" in frame.f_code.co_filename)
         with suppress(OSError):
             return frame and stock.FileCacheManager(key)
     return None

@@ -8,7 +8,7 @@ from kernel_cache.pack.argument import Argument
 from kernel_cache.pack.dtypes import ITEM_SIZES
 from kernel_cache.runtime.context import DeviceContext
 from kernel_cache.runtime.frameworks import HOST, Framework, Place, framework_of
-from kernel_cache.runtime.launch.staging import Staged, Staging
+from kernel_cache.runtime.launch.staging import Staged, Staging, naming
 
 
 class FrameworkArrays(Staging):
@@ -30,12 +30,10 @@ class FrameworkArrays(Staging):
         source, framework = value, framework_of(value)
         if framework is not None:
             place = framework.place_of(value)
-            try:
+            with naming(argument):
                 if place != self._here and place != HOST:
                     raise ArgumentError(f"is on {place[0]}:{place[1]}, not {self._context.key}")
                 view = framework.view(value)
-            except ArgumentError as error:
-                raise ArgumentError(f"argument {argument.name!r} {error}") from None
             if place == self._here or view.dtype != argument.dtype:
                 self.is_all_native &= type(framework) is type(self._framework)
                 if place != HOST:  # its own stream is another if the kernel has been given one
