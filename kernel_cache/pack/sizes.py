@@ -38,6 +38,7 @@ def parse_size(text: str) -> Size:
     return "".join(str(int(token)) if token.isdigit() else token for token in spaced)
 
 
+@lru_cache(maxsize=1024)
 def names_in(size: Size) -> frozenset[str]:
     return frozenset() if isinstance(size, int) else frozenset(_names(size))
 
