@@ -86,7 +86,7 @@ def test_included_files_follow_content_and_not_the_checkout(tmp_path):
         included_files(b"#include <v.h>", [str(tmp_path / "d")])
 
 
-@pytest.mark.parametrize("adapter", ["triton", "cuda_core", "pyopencl"])
+@pytest.mark.parametrize("adapter", ["triton", "triton_start", "cuda_core", "pyopencl", "jax", "cupy"])
 def test_adapters_use_only_what_a_third_party_could(adapter):
     pinned = set((REPOSITORY / "tests/public_api.txt").read_text().splitlines())
     source = (REPOSITORY / f"kernel_cache/integrations/{adapter}.py").read_text()
