@@ -74,13 +74,12 @@ def test_adapters_hit(writer_and_reader, adapter, tmp_path, opencl):
     assert (stats["builds"], stats["hits"]["directory"]) == (1, 1)
 
 
-@pytest.mark.parametrize("work", ["cuda_core"])
-def test_both_write_the_same_bytes(releases, work, tmp_path):
+def test_both_write_the_same_bytes(releases, tmp_path):
     """A bundle holds every file of every entry, less the build times. Only the runtime's name is new."""
     bundles = []
     for release in releases:
         settings = {"KCACHE_DIR": tmp_path / "cache"}
-        release.python("-c", ADAPTERS[work], **settings)
+        release.python("-c", ADAPTERS["cuda_core"], **settings)
         release.kcache("export", tmp_path / "k.zip", **settings)
         with zipfile.ZipFile(tmp_path / "k.zip") as bundle:
             files = {name: bundle.read(name) for name in bundle.namelist() if name != ".kcache/index"}

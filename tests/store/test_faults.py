@@ -338,7 +338,8 @@ def test_group_member_with_umask_022_shuts_nobody_out(shared, was_release_1):
     if was_release_1:
         (root / f"{KEY.name}.files").chmod(0o755)
     os.utime(root / f"{KEY.name}.json", (1000, 1000))
-    assert as_user(5002, 0o002, lambda: store([KEY])) and (root / f"{KEY.name}.json").stat().st_mtime > 1000
+    assert as_user(5002, 0o002, lambda: store([KEY])) == [True]
+    assert (root / f"{KEY.name}.json").stat().st_mtime > 1000
     assert as_user(5002, 0o002, lambda: store([*KEYS, KEY], max_entries=1)) == [True] * 4
     as_user(5001, 0o022, lambda: KernelCache(root).clear().bytes)
     assert os.listdir(root) == [".kcache"]

@@ -154,7 +154,7 @@ def test_many_threads_at_once(server, tmp_path):
     assert hits == [make_pack()] * len(KEYS)
 
 
-def test_lease_is_renewed_with_no_transactions_and_a_failure_to_is_said(server, cache, root, kcache, warnings):
+def test_lease_is_renewed_with_no_transactions_and_a_failure_to_is_said(server, root, kcache, warnings):
     url, client = server
     client.execute_command("ACL", "SETUSER", "default", "-@transaction", "-@scripting")
     with KernelCache(root, remote=url + "?lease=1s").reserve(KEYS[0]) as reservation:
