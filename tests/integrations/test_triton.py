@@ -74,6 +74,7 @@ def test_four_processes_compile_three_kernels_once_and_the_cache_moves(compile_k
     assert [(row[0][:-33], row[1], row[3]) for row in rows] == [
         (name, "triton", "sm_90") for name in ("add", "matmul", "row_max")
     ]
+    assert [row["processor"] for row in json.loads(kcache("ls", "--json").stdout)] == ["cuda"] * 3
     kcache("export", "warm.zip")
     shutil.move(root, "moved")
     for variables in ({"KCACHE_DIR": "moved"}, {"KCACHE_LAYERS": "warm.zip", "KCACHE_READONLY": "1"}):
@@ -114,7 +115,7 @@ def test_paths_outlive_the_entry(compile_kernel, kcache, root, monkeypatch, sour
 def test_hsaco_is_the_binary_for_amd(compile_kernel, kcache):
     kernel = compile_kernel("add", target=("hip", "gfx942", 64))
     shown = json.loads(kcache("show", "add", "--json").stdout)
-    assert (shown["suffix"], shown["size"]) == (".hsaco", len(kernel.asm["hsaco"]))
+    assert (shown["suffix"], shown["size"], shown["processor"]) == (".hsaco", len(kernel.asm["hsaco"]), "rocm")
     assert " gfx942 " in kcache("ls").stdout
 
 
