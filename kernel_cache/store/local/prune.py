@@ -127,8 +127,8 @@ class _Pruning:
         rules = self._rules
         if os.path.lexists(self._directory.root):
             self._result.problems |= self._listing.unlisted
-        items = [item for item in survey(self._directory, self._listing, self._now) if item.author is not Author.NEWER]
-        items = [item for item in items if rules.covers(item.name)]
+        covered = self._listing._replace(names=list(filter(rules.covers, self._listing.names)))
+        items = [item for item in survey(self._directory, covered, self._now) if item.author is not Author.NEWER]
         items.sort(key=lambda item: self._own_hits.get(item.name, 0))
         # In a directory that kcache created, a JSON too damaged to tell is a torn entry of its own.
         ours = {Author.KCACHE, Author.UNKNOWN} if self._directory.is_ours() else {Author.KCACHE}
