@@ -88,7 +88,7 @@ def find_pack(settings: Settings, target: str, note: Callable[[str], object]) ->
         if name and (found := open_tree(os.path.abspath(root), is_foreign=root != settings.directory).get(name)):
             if len(names) > 1:
                 note(f"{target} has {len(names)} builds; taking the last used, {found.name}")
-            elif names == [target] and (builds := _builds(root, target)):
+            elif names == [target] and (builds := _builds(KernelMeta(root), _listed(root), target)):
                 note(f"taking the entry named {target}, and not a build such as {builds[0]}")
             return name, found
     raise no_such_entry(roots[0], target)
@@ -131,16 +131,21 @@ def matching_names(root: str, name: str) -> list[str]:
     """The entry of this name; else the builds with this label; else those whose digest starts as given."""
     if not os.path.isdir(root) and not _archive_in(root):
         return []
-    if (exact := KernelMeta(root).resolve(name)) is not None:
-        return [exact]
-    return _builds(root, name) or builds_that_start(_builds(root, name.rpartition("_")[0]), name)
-
-
-def _builds(root: str, label: str) -> list[str]:
     meta = KernelMeta(root)
-    return [name for name in open_tree(root).listing().names if label_of(name) == label != name and name in meta]
+    if (exact := meta.resolve(name)) is not None:
+        return [exact]
+    listed = _listed(root)
+    return _builds(meta, listed, name) or builds_that_start(_builds(meta, listed, name.rpartition("_")[0]), name)
+
+
+def _listed(root: str) -> list[str]:
+    return open_tree(root).listing().names
+
+
+def _builds(meta: KernelMeta, listed: list[str], label: str) -> list[str]:
+    return [name for name in listed if label_of(name) == label != name and name in meta]
 
 
 def no_such_entry(root: str, name: str) -> KernelCacheError:
-    labels = set(map(label_of, open_tree(root).listing().names[:5000]))
+    labels = set(map(label_of, _listed(root)[:5000]))
     return KernelCacheError(f"there is no entry {name!r} in {root}{suggestion(name, labels)}")

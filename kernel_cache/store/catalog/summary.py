@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from kernel_cache.errors import KernelCacheError, NewerFormatError, NotAKernelError, describe
@@ -14,9 +14,9 @@ from kernel_cache.pack.files import Source
 from kernel_cache.pack.info import as_mapping, info_path, read_info
 from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.member import member_of
-from kernel_cache.pack.operator import Operator, ascend_chip
+from kernel_cache.pack.operator import Operator, ascend_chip, operators_of
 from kernel_cache.pack.read import listed_files, read_checked, stated_binary
-from kernel_cache.store.trees.selection import operators_at, request_at
+from kernel_cache.store.trees.selection import request_at
 
 
 @dataclass(slots=True)
@@ -60,10 +60,11 @@ def summarise(name: str, path: str, source: Source, *, with_requests: bool) -> S
         return None
     except (OSError, KernelCacheError) as error:
         return Summary.of_failure(name, error) if isinstance(error, KernelCacheError) or source.exists(path) else None
-    history = history_of(path, document, info, partial(request_at, path, source, document))
+    read_request = cache(partial(request_at, path, source, document))
+    history = history_of(path, document, info, read_request)
     summary = Summary(name, None, False, info, history, size, sha256, total)
     if with_requests:
-        summary.operators, summary.request = operators_at(path, source, document, info), read_info(path, source)
+        summary.operators, summary.request = operators_of(path, document, info, read_request()), read_info(path, source)
     return summary
 
 

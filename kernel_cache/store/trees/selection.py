@@ -17,7 +17,6 @@ from kernel_cache.errors import (
 from kernel_cache.pack.enums import FusionType, OpPattern, Processor
 from kernel_cache.pack.files import Source
 from kernel_cache.pack.info import read_info
-from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.names import FILES_SUFFIX, REQUEST_LABEL
 from kernel_cache.pack.operator import Operator, format_name, operators_of
 from kernel_cache.pack.read import read_checked
@@ -128,11 +127,8 @@ def parse_wanted(given: Iterable[Any] | None, what: str) -> list[Wanted | None] 
 def read_operators(tree: Tree, name: str) -> list[Candidate]:
     """Read an entry's operators from its JSON and `.info`. Its binary is not read."""
     _, document, info = read_checked(path := f"{tree.prefix}{name}.json", tree)
-    return [Candidate(name, each, (info.sha256, each.entry)) for each in operators_at(path, tree, document, info)]
-
-
-def operators_at(path: str, source: Source, document: Mapping[str, Any], info: KernelJsonInfo) -> list[Operator]:
-    return operators_of(path, document, info, request_at(path, source, document))
+    operators = operators_of(path, document, info, request_at(path, tree, document))
+    return [Candidate(name, each, (info.sha256, each.entry)) for each in operators]
 
 
 def request_at(path: str, source: Source, document: Mapping[str, Any]) -> Mapping[str, Any]:
