@@ -58,11 +58,11 @@ def create_contents(
         processor=_processor_of(binary) if processor is None else Processor.parse(processor),
         args=None if args is None else Signature(args).texts,
         files=describe_files(extra),
+        covers=list(document),  # `seal` would add it last, and stored entries have it before `needs`
+        needs={need: value for need, value in (needs or {}).items() if value} or None,
     )
     try:
-        raw, document = seal(document, member)
-        if stated := {need: value for need, value in (needs or {}).items() if value}:
-            raw, _ = seal(document, Member(needs=stated))
+        raw, _ = seal(document, member)
         # Parsing our own text unshares the caller's lists, and shows what a later read will see.
         document = parse_json(raw, name)
         info = KernelJsonInfo.parse(document, name)

@@ -54,6 +54,8 @@ def _is_too_deep(value: Any) -> bool:
     for _ in range(MAX_DEPTH):
         containers = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
         level = list(chain.from_iterable(containers))
+        if not level:
+            return False
     return any(isinstance(item, (dict, list)) for item in level)
 
 

@@ -234,7 +234,8 @@ class KernelPack:
 
     def read_info(self) -> bytes | None:
         """Read the `.info` beside the JSON. One that has travelled has a sha256, and must still match it."""
-        info, expected = read_info_bytes(self.path, self.source), self.member.get("info_sha256")
+        info = read_info_bytes(self.path, self.source)
+        expected = member_of(self._contents.document).get("info_sha256")
         return info if expected is None or hashlib.sha256(info or b"").hexdigest() == expected else None
 
     def sealed(
