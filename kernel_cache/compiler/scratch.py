@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kernel_cache.compiler.host import is_launcher
@@ -69,8 +70,12 @@ class Scratch:
             os.symlink(root, f"{path}/{ROOT_LINK}")
             self._links[f"{path}/{ROOT_LINK}"] = root.rstrip("/") + FROM_FOLDER[:-1]
 
+    @cached_property
+    def _search_path(self) -> str:
+        return path_without_launchers()
+
     def environment(self, variables: Mapping[str, str] | None = None) -> dict[str, str]:
-        own = {"TMPDIR": self.path, "PATH": path_without_launchers(), "PYTHONDONTWRITEBYTECODE": "1"}
+        own = {"TMPDIR": self.path, "PATH": self._search_path, "PYTHONDONTWRITEBYTECODE": "1"}
         here = {"PWD": self.working_folder, INSIDE_VARIABLE: "1", NAMED_VARIABLE: "", IMPLIED_VARIABLE: ""}
         return {**os.environ, **search_paths(), **_NO_OTHER_CACHE, **own, **here, **(variables or {})}
 

@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kernel_cache.store.remotes.connection import Connection
@@ -31,6 +30,8 @@ def in_flight(
     connection: Connection, items: Iterable[tuple[_Item, int]], call: Callable[[Any, Sequence[_Item]], Sequence[_Value]]
 ) -> Iterator[tuple[_Item, _Value]]:
     """Yield each item with what `call` gave for it, in order. Items come with their sizes, which bound the memory."""
+    from concurrent.futures import Future  # noqa: PLC0415 (it would slow every command that uses no remote)
+
     remote = connection.remote
     pending: deque[tuple[list[_Item], int, Future[Sequence[_Value]]]] = deque()
 
