@@ -67,7 +67,14 @@ def name_given_by(size: Size) -> str | None:
     """Return the name whose value follows from the size's, as `n` does from `2*n + 1`, but not from `n / 2`."""
     if isinstance(size, int) or "/" in size or "%" in size or len(names := _names(size)) != 1:
         return None
-    return names[0] if evaluate(size, {names[0]: 1}) != evaluate(size, {names[0]: 0}) else None
+    _, step = start_and_step(size, names[0])
+    return names[0] if step != 0 else None
+
+
+def start_and_step(size: Size, name: str) -> tuple[int, int]:
+    """Return the size's value when its one name is 0, and how much it grows each time that the name does by 1."""
+    start = evaluate(size, {name: 0})
+    return start, evaluate(size, {name: 1}) - start
 
 
 def learn(size: Size, value: Any, symbols: dict[str, Any]) -> None:
@@ -77,8 +84,8 @@ def learn(size: Size, value: Any, symbols: dict[str, Any]) -> None:
     if name == size:
         symbols[name] = value
     else:
-        start = evaluate(size, {name: 0})
-        symbols[name] = max((value - start) // (evaluate(size, {name: 1}) - start), 0)
+        start, step = start_and_step(size, name)
+        symbols[name] = max((value - start) // step, 0)
 
 
 def fits(size: Size, value: int, symbols: dict[str, int]) -> bool:

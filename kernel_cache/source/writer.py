@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from kernel_cache.errors import ArgumentError
 from kernel_cache.pack.argument import Argument, Component
 from kernel_cache.pack.signature import Signature
-from kernel_cache.pack.sizes import Size, evaluate, name_given_by, names_in, product
+from kernel_cache.pack.sizes import Size, name_given_by, names_in, product, start_and_step
 from kernel_cache.source.operands import Operand, TileOperand
 
 _INTEGERS = {"int8": "char", "int16": "short", "int32": "int", "int64": "long"}
@@ -259,8 +259,8 @@ def _components(tensor: Argument) -> list[Argument]:
 
 def _solved(name: str, dimension: Argument, size: Size) -> str:
     """Return C for a name's value, from a dimension whose size is written in that name."""
-    start, next_one = (evaluate(size, {name: value}) for value in (0, 1))
-    return dimension.name if size == name else f"({dimension.name} - {start}) / {next_one - start}"
+    start, step = start_and_step(size, name)
+    return dimension.name if size == name else f"({dimension.name} - {start}) / {step}"
 
 
 def _literal(value: int | float, dtype: str) -> str:

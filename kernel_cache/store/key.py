@@ -93,6 +93,10 @@ class KernelKey:
         return compact_json(request).encode() + b"\n"
 
 
+def is_digest(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
+
+
 def label_of(name: str) -> str:
     """An entry's name without its key's digits, if it has them."""
     return re.sub(r"_[0-9a-f]{32}$", "", name)

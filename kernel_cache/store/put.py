@@ -1,14 +1,13 @@
 """A request to store a pack, and what can come of it."""
 
 import os
-import re
 import sys
 from typing import NamedTuple
 
 from kernel_cache.errors import KernelCacheError, printable
 from kernel_cache.pack.member import Member
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.key import KernelKey
+from kernel_cache.store.key import KernelKey, is_digest
 from kernel_cache.units import format_moment
 
 
@@ -80,5 +79,4 @@ class Placed(NamedTuple):
 def key_of(name: str, pack: KernelPack) -> str | None:
     """Return the digest of the key that the pack was built for, if `name` is that key's."""
     digest = pack.key_digest
-    is_digest = isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest)
-    return digest if is_digest and name.endswith(f"_{digest:.32}") else None
+    return digest if is_digest(digest) and name.endswith(f"_{digest:.32}") else None

@@ -8,7 +8,6 @@
 A record is only a pointer. One that is lost, damaged or overwritten by a racing writer is a miss.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.files import MAX_JSON_BYTES
 from kernel_cache.pack.jsonio import parse_json
 from kernel_cache.pack.member import MEMBER, check_seal, parse_untouched, seal
+from kernel_cache.store.key import is_digest
 
 _MOST_RESULTS = 16
 _TABLES: dict[str, type | tuple[type, ...]] = {"files": str, "programs": (str, type(None)), "absent": list}
@@ -49,7 +49,7 @@ class Record(NamedTuple):
     def well_formed(self) -> "Record":
         """Return the record without the results that no kcache would write, for one that came from elsewhere."""
         good = {group_id for group_id, group in self._groups().items() if _is_group(group_id, group)}
-        results = [result for result in self.results if _is_digest(result.digest) and result.groups.keys() <= good]
+        results = [result for result in self.results if is_digest(result.digest) and result.groups.keys() <= good]
         return self._replace(results=results)
 
     def text(self) -> bytes:
@@ -113,10 +113,6 @@ def _parse_sharing_groups(raw: bytes) -> dict[str, Any] | None:
         elif len(group["files"]) >= _FEWEST_FILES_SHARED and len(_shared) < _MOST_SHARED:
             _shared.setdefault(group_id, (orjson.dumps(group), group))
     return document
-
-
-def _is_digest(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
 
 
 def _is_group(group_id: str, group: Group) -> bool:

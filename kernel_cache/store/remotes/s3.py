@@ -14,11 +14,9 @@ from kernel_cache.log import logger
 from kernel_cache.pack.files import MAX_OBJECT_BYTES, too_large
 from kernel_cache.store.remotes.obstore_library import native_library
 from kernel_cache.store.remotes.remote import StoredObject
-from kernel_cache.store.remotes.url import RemoteUrl, without_secrets
+from kernel_cache.store.remotes.url import AWS_KEY_VARIABLES, RemoteUrl, without_secrets
 from kernel_cache.store.remotes.written_leases import WrittenLeases
 from kernel_cache.units import parse_switch
-
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 class S3Remote(WrittenLeases):
@@ -59,7 +57,7 @@ class S3Remote(WrittenLeases):
 
     @classmethod
     def describe_error(cls, message: str) -> str:
-        message = without_secrets(message, (os.environ.get(name, "") for name in _SECRET_VARIABLES))
+        message = without_secrets(message, (os.environ.get(name, "") for name in AWS_KEY_VARIABLES))
         if found := re.search(r"<Code>(.*?)</Code>(?:\s*<Message>(.*?)</Message>)?", message):
             return ": ".join(filter(None, found.groups()))
         # obstore puts the system's own words deep in a dump of its error.

@@ -14,15 +14,14 @@ from xml.etree import ElementTree
 from kernel_cache.errors import RemoteError
 from kernel_cache.pack.names import is_file_name
 from kernel_cache.store.remotes.remote import StoredObject
-from kernel_cache.store.remotes.url import RemoteUrl
+from kernel_cache.store.remotes.url import AWS_KEY_VARIABLES, RemoteUrl
 
 
 def list_bucket(url: RemoteUrl, settings: Mapping[str, Any], timeout: float, cause: str) -> dict[str, StoredObject]:
     """Return the objects under the URL's path, without those whose keys kcache cannot have written."""
     region = settings.get("region") or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
     bucket = f"{settings.get('endpoint', f'https://s3.{region}.amazonaws.com').rstrip('/')}/{url.host}"
-    variables = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-    keys = (url.user, url.password, "") if url.user else tuple(os.environ.get(name, "") for name in variables)
+    keys = (url.user, url.password, "") if url.user else tuple(os.environ.get(name, "") for name in AWS_KEY_VARIABLES)
     if not keys[0] and not settings.get("skip_signature"):
         raise RemoteError(f"delete the foreign key, or list with keys in the AWS_ variables and not a role: {cause}")
     prefix = unquote(url.path) + "/" if url.path else ""

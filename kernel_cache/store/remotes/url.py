@@ -7,6 +7,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from kernel_cache.errors import ArgumentError
 from kernel_cache.units import parse_duration, parse_switch
 
+# They stand for the credentials that an S3 URL leaves out, so they sign requests and are kept out of errors.
+AWS_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHORTEST_SECRET = 3
 
 
