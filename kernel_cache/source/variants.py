@@ -11,9 +11,15 @@ from kernel_cache.errors import ArgumentError, brief
 from kernel_cache.pack.dtypes import INTEGER_RANGES
 
 MAX_VARIANTS = 10_000
-_C_TYPES = {"float": "float32", "double": "float64", "_Bool": "bool"}
-_C_TYPES |= {"short": "int16", "int": "int32", "unsigned": "uint32", "long": "int64", "long long": "int64"}
-_DTYPES = _C_TYPES | {
+_DTYPES = {
+    "float": "float32",
+    "double": "float64",
+    "_Bool": "bool",
+    "short": "int16",
+    "int": "int32",
+    "unsigned": "uint32",
+    "long": "int64",
+    "long long": "int64",
     **{f"{name}_t": name for name in INTEGER_RANGES},
     **dict.fromkeys(("half", "__half", "_Float16"), "float16"),
     **dict.fromkeys(("nv_bfloat16", "__nv_bfloat16", "__bf16"), "bfloat16"),
