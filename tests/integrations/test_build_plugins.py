@@ -17,10 +17,10 @@ from support.samples import FIXTURES, KCACHE, write_all
 
 
 @pytest.mark.parametrize(("generator", "program"), [("Ninja", "ninja"), ("Unix Makefiles", "make")])
-def test_cmake(tmp_path, manager, need, generator, program):
+def test_cmake(tmp_path, manager, need, configure, generator, program):
     need(program)
     source, build = shutil.copytree(FIXTURES / "cmake", tmp_path / "my project"), tmp_path / "my build"
-    run(need("cmake"), "-S", source, "-B", build, "-G", generator, f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}")
+    configure(source, build, "-G", generator)
 
     def factor_after_building():
         assert "Building the kernels" in run("cmake", "--build", build)
@@ -50,29 +50,28 @@ def test_cmake(tmp_path, manager, need, generator, program):
     assert sorted(os.listdir(tmp_path / "prefix/share/example/kernel_meta")) == ["ops.json", "ops.so"]
 
 
-def test_cmake_deletes_nothing_among_sources_that_lie_in_the_build_directory(tmp_path, need):
+def test_cmake_deletes_nothing_among_sources_that_lie_in_the_build_directory(tmp_path, configure):
     source = shutil.copytree(FIXTURES / "cmake", tmp_path / "build/src")
     lists = (source / "CMakeLists.txt").read_text().replace("OUT separate", "OUT ${CMAKE_SOURCE_DIR}/shipped")
     write_all(source, {"CMakeLists.txt": lists})
     run(KCACHE, "build", FIXTURES / "cpu", "--out", source / "shipped")
-    run(need("cmake"), "-S", source, "-B", source.parent, f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}")
+    configure(source, source.parent)
     run("cmake", "--build", source.parent)
     assert list(KernelMeta(source / "shipped")) == ["add", "scale_double", "scale_float", "softmax"]
 
 
-def test_cmake_refuses_two_targets_in_one_folder(tmp_path, need):
+def test_cmake_refuses_two_targets_in_one_folder(tmp_path, configure):
     source = shutil.copytree(FIXTURES / "cmake", tmp_path / "project")
     write_all(source, {"CMakeLists.txt": (source / "CMakeLists.txt").read_text().replace("OUT separate", "")})
-    found = f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}"
-    output = run(need("cmake"), "-S", source, "-B", tmp_path / "build", found, status=1)
+    output = configure(source, tmp_path / "build", status=1)
     assert "give ops_table another OUT" in " ".join(output.split())
 
 
-def test_cmake_passes_on_the_compilers_arguments(tmp_path, need, monkeypatch):
+def test_cmake_passes_on_the_compilers_arguments(tmp_path, need, configure, monkeypatch):
     monkeypatch.setenv("CC", f"{need('gcc')} -DFROM_CC=7")
     source = shutil.copytree(FIXTURES / "cmake", tmp_path / "project")
     write_all(source, {"kernels/include/factor.h": "#define FACTOR FROM_CC"})
-    run(need("cmake"), "-S", source, "-B", tmp_path / "build", f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}")
+    configure(source, tmp_path / "build")
     monkeypatch.delenv("CC")
     assert "2 built" in run("cmake", "--build", tmp_path / "build", "--target", "ops")
 

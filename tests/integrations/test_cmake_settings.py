@@ -11,7 +11,7 @@ from kernel_cache import KernelMeta
 from kernel_cache.pack.binary.elf import read_header
 
 from support.processes import run_with_kcache as run
-from support.samples import FIXTURES, KCACHE, write_all
+from support.samples import FIXTURES, script, write_all
 
 ANSWER = """
 #include "project.h"
@@ -51,15 +51,6 @@ PROJECT = {
     "kernels/answer.c": ANSWER + "const char *(*other)(void) = made;",
     "kernels/kernels.toml": '[[kernel]]\nsource = "answer.c"\nargs = ["out x: int64[7]"]\ndefines = { OWN = 6 }',
 }
-
-
-@pytest.fixture
-def configure(need):
-    def configure(source, build, *options):
-        found = f"-Dkcache_DIR={run(KCACHE, '--cmake-dir').strip()}"
-        run(need("cmake"), "-S", source, "-B", build, found, *options)
-
-    return configure
 
 
 def test_kernels_inherit_the_projects_settings_and_hit_from_another_checkout(tmp_path, manager, configure):
@@ -129,8 +120,8 @@ def test_cross_build_refuses_a_kernel_whose_language_is_not_enabled(tmp_path, co
 
 def test_meson(tmp_path, need, monkeypatch):
     # Meson uses any sccache that it finds. This one starts no server, and notes what it is given.
-    write_all(tmp_path, {"bin/sccache": '#!/bin/sh\n[ "$1" = --version ] && exit\necho "$@" >>"$0.log"\nexec "$@"\n'})
-    (tmp_path / "bin/sccache").chmod(0o755)
+    (tmp_path / "bin").mkdir()
+    script(tmp_path / "bin/sccache", '[ "$1" = --version ] && exit\necho "$@" >>"$0.log"\nexec "$@"')
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
     source, build = shutil.copytree(FIXTURES / "meson", tmp_path / "my project"), tmp_path / "build"
     run(need("meson"), "setup", build, source)
