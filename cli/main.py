@@ -11,7 +11,7 @@ import click
 
 import kernel_cache
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error, suggestion, without_passwords
-from kernel_cache.sigterm import Terminated, sigterm_as_interrupt
+from kernel_cache.stop_signals import Terminated, stopping_on_signals
 
 from .output import complain
 
@@ -89,7 +89,7 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         gc.set_threshold(100_000)  # collecting among so many new modules and keys takes a tenth of a warm build
         try:
-            with sigterm_as_interrupt(), _hiding_passwords():
+            with stopping_on_signals(), _hiding_passwords():
                 return super().invoke(context)
         except KernelCacheError as error:
             complain(str(error))

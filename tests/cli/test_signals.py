@@ -11,9 +11,13 @@ import pytest
 
 from kernel_cache import KernelKey
 from kernel_cache.compiler.scratch import open_scratch
+from kernel_cache.stop_signals import stopping_on_signals
 
 from support.processes import PATIENCE, eventually
 from support.samples import KCACHE, make_pack, script, write_all
+
+# A shell has its background jobs ignore SIGINT, and the tests may be such a job.
+HEED_CTRL_C = "signal.signal(signal.SIGINT, signal.default_int_handler)"
 
 
 def members_of(session):
@@ -96,6 +100,7 @@ def test_signal_that_is_repeated_until_the_exit_leaves_the_status_alone(tmp_path
     assert process.returncode == 143
 
 
+@pytest.mark.parametrize(("name", "interrupt"), [("SIGTERM", "Terminated"), ("SIGINT", "KeyboardInterrupt")])
 @pytest.mark.parametrize(
     "awkward_place",
     [
@@ -105,24 +110,58 @@ def test_signal_that_is_repeated_until_the_exit_leaves_the_status_alone(tmp_path
     ],
     ids=["finalizer, which drops it", "finalizer at the very end", "class statement, which wraps it"],
 )
-def test_signal_counts_wherever_python_happens_to_be(awkward_place):
+def test_signal_counts_wherever_python_happens_to_be(awkward_place, name, interrupt):
     program = f"""import signal, time
-from kernel_cache.sigterm import Terminated, sigterm_as_interrupt
+from kernel_cache.stop_signals import stopping_on_signals
+{HEED_CTRL_C}
 PATIENCE = {PATIENCE}
 class Signalling:
     def __del__(self, *_):
         if Signalling.__dict__.get("has_sent") is None:
             Signalling.has_sent = True
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.{name})
     __set_name__ = __del__
 try:
-    with sigterm_as_interrupt():
+    with stopping_on_signals():
         {awkward_place}
-except Terminated:
-    print("terminated")
+except KeyboardInterrupt as interrupt:
+    print(type(interrupt).__name__)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "terminated\n", "")
+    assert (result.returncode, result.stdout, result.stderr) == (0, interrupt + "\n", "")
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130)])
+@pytest.mark.parametrize("function", ["ZipFile.__init__", "ZipFile._open_to_write"])
+def test_signal_that_leaves_an_archive_half_made_is_quiet(cache, tmp_path, function, name, status):
+    cache.insert(KernelKey("k", {}), make_pack())
+    program = f"""import signal, sys, zipfile
+from kernel_cache.cli import main
+{HEED_CTRL_C}
+def signal_at_return(frame, event, _):
+    if event == "return" and frame.f_code is zipfile.{function}.__code__:
+        signal.raise_signal(signal.{name})
+sys.setprofile(signal_at_return)
+main(["--dir", "cache", "export", "out/k.zip"])
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr, os.listdir(tmp_path / "out")) == (status, "", [])
+
+
+def test_without_a_signal_errors_are_shown_and_handlers_put_back(monkeypatch):
+    class Broken:
+        def __del__(self):
+            raise ValueError("a real fault")
+
+    def handlers():
+        return signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), sys.unraisablehook
+
+    shown = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda dropped: shown.append(str(dropped.exc_value)))
+    before = handlers()
+    with stopping_on_signals():
+        Broken()
+    assert (shown, handlers()) == (["a real fault"], before)
 
 
 @pytest.mark.parametrize("call", ["mkdir", "unlink"])

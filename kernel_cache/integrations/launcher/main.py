@@ -10,7 +10,7 @@ from kernel_cache.compiler.host import LAUNCHER, find_program, is_launcher
 from kernel_cache.compiler.scratch import INSIDE_VARIABLE
 from kernel_cache.errors import KernelCacheError, explain_os_error, printable
 from kernel_cache.integrations.launcher.arguments import Arguments
-from kernel_cache.sigterm import Terminated, sigterm_as_interrupt
+from kernel_cache.stop_signals import Terminated, stopping_on_signals
 
 RUNTIME_OPTION = "--runtime="
 _USAGE = """Usage: kcache-cc COMPILER [ARGUMENT]...
@@ -42,7 +42,7 @@ def main() -> NoReturn:
     if path is None:
         _fail(f"there is no compiler {compiler!r}" + ("" if "/" in compiler else " on PATH"), 127)
     try:
-        with sigterm_as_interrupt():
+        with stopping_on_signals():
             status = None if INSIDE_VARIABLE in os.environ else _build(path, Arguments(given), runtime)
     except KeyboardInterrupt as interrupt:
         status = -signal.SIGTERM if isinstance(interrupt, Terminated) else -signal.SIGINT
