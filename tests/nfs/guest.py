@@ -44,6 +44,12 @@ def unpack(tools):
     (tools / "unpacked").touch()
 
 
+def build_register_helper(tools):
+    source, library = Path(__file__).with_name("whole_registers.c"), tools / "whole_registers.so"
+    subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "-Wl,-z,now", source, "-o", library], check=True)
+    return library
+
+
 def boot(tools, command):
     if not (tools / "unpacked").exists():
         unpack(tools)
@@ -58,7 +64,8 @@ def boot(tools, command):
         kernel = [tools / "usr/bin/linux.uml", "mem=2G", f"uml_dir={folder}", f"ubd0={folder}/disk", "con=null"]
         kernel += ["con0=null,fd:1", "root=/dev/root", "rootfstype=hostfs", "rootflags=/", "ro", f"init={folder}/init"]
         # The guest's memory is a file in TMPDIR, and it signals its whole process group when it ends.
-        options = {"env": os.environ | {"TMPDIR": "/dev/shm"}, "start_new_session": True, "stdin": subprocess.DEVNULL}
+        variables = os.environ | {"TMPDIR": "/dev/shm", "LD_PRELOAD": str(build_register_helper(tools))}
+        options = {"env": variables, "start_new_session": True, "stdin": subprocess.DEVNULL}
         console = subprocess.run(["timeout", str(LONGEST_SECONDS), *kernel], capture_output=True, **options)
         if (shared / "output").exists():
             sys.stdout.buffer.write((shared / "output").read_bytes())
