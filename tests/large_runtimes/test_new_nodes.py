@@ -1,13 +1,12 @@
 """Each large runtime, for real, on nodes that start empty. Every program checks its own result."""
 
-import itertools
 import json
 import os
 import shutil
 
 import pytest
 
-from support.nodes import Node, builds
+from support.nodes import builds
 from support.samples import FIXTURES, write_all
 
 GATE = {"options": ["--fail-on-miss"]}
@@ -51,12 +50,6 @@ source = '#include "n.h"\\nextern "C" __global__ void fill(int *x) { *x = N * SI
 assert compiler._compile_module_with_cache(source, ("-I" + os.path.dirname(__file__),), arch="80", to_ltoir=True)
 """,
 }
-
-
-@pytest.fixture
-def node(tmp_path):
-    numbers = itertools.count()
-    return lambda **variables: Node(tmp_path / f"node{next(numbers)}", **variables)
 
 
 @pytest.fixture
