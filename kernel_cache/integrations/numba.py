@@ -1,77 +1,93 @@
 """Numba: the functions that have `cache=True`."""
 
-import pickle
-import sys
-import threading
+import inspect
+import itertools
+import os
 import weakref
+from contextvars import ContextVar
+from importlib import import_module
 from typing import Any
 
-from kernel_cache import KernelKey, RuntimeCache, RuntimeHook, host_target
-from kernel_cache.integrations.numba_globals import hash_of_globals
+from kernel_cache import RuntimeHook
+from kernel_cache.integrations.numba_compile import Compile, FunctionCompile, WrapperCompile, refuse
 
 HOOK = RuntimeHook("numba", oldest="0.68", newest="0.68")
-# These shape the code, and Numba's own key leaves them out.
-_SETTINGS = ("BOUNDSCHECK", "OPT", "DEBUGINFO_DEFAULT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "ENABLE_AVX")
 
-_cache = RuntimeCache("numba")
-_saving = threading.local()
+_current: ContextVar[Compile | None] = ContextVar("numba compile", default=None)
 _to_compile_again: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def hook_cache_files(caching: Any) -> None:
+def hook_cache_files(_numba: Any) -> None:
+    caching = import_module("numba.core.caching")
     if not hasattr(caching, "_hash_source_file"):
         raise LookupError("it tells a source file by its time, which differs from node to node")
-    HOOK.replace(caching.IndexDataCacheFile, "load", "self key", _load)
-    HOOK.replace(caching.IndexDataCacheFile, "save", "self key data", _save)
-    HOOK.replace(caching.IndexDataCacheFile, "flush", "self", lambda _original, self: _to_compile_again.add(self))
-    HOOK.replace(caching.Cache, "_save_overload", "self sig data", _count_what_is_not_saved)
+    # Functions without `cache=True` have a NullCache. Their code ends up in the entries of their callers.
+    for numba_cache in (caching.Cache, caching.NullCache):
+        HOOK.replace(numba_cache, "load_overload", "self sig target_context", _load)
+        HOOK.replace(numba_cache, "save_overload", None, _save)
+    HOOK.replace(caching.Cache, "flush", "self", lambda _original, self: _to_compile_again.add(self))
+
+    HOOK.replace(import_module("numba.core.dispatcher").Dispatcher, "compile", "self sig", _compile_function)
+    HOOK.replace(import_module("numba.core.ccallback").CFunc, "compile", "self", _compile_function)
+    kernels = import_module("numba.np.ufunc.ufuncbuilder").UFuncDispatcher
+    HOOK.replace(kernels, "_compile_core", "self sig flags locals", _compile_ufunc_kernel)
+    wrappers = vars(import_module("numba.np.ufunc.wrappers"))["_GufuncWrapper"]
+    HOOK.replace(wrappers, "_compile_wrapper", "self wrapper_name", _compile_gufunc_wrapper)
+
+    _number_symbols_afresh()
+    os.register_at_fork(after_in_child=_number_symbols_afresh)
+    generators = import_module("numba.core.generators").GeneratorDescriptor
+    HOOK.replace(generators, "from_generator_fndesc", "cls func_ir fndesc gentype mangler", _number_generator)
 
 
-def _load(_original: Any, self: Any, key: Any) -> Any:
-    ours, is_forced = _key(self, key), self in _to_compile_again
-    asking = HOOK.caller(lambda frame: frame.f_code.co_name == "load_overload")
-    # Functions may call each other, so two processes that each held one and waited for the other would never go on.
-    may_wait = not _cache.is_reserving()
-    pack = _cache.get(ours, building_in=asking.f_back if asking and may_wait else None, replace=is_forced)
-    if pack is None:
-        if not may_wait:
-            _cache.build_alone(ours)
-        return None
-    # Our key has the types by their names, and two types can have one name.
-    stored_key, data = pickle.loads(pack.binary)
-    return data if stored_key == key else None
+def _number_symbols_afresh() -> None:
+    """Numba counts its symbols from 1 in each process. Of two functions with one symbol, only the first would run."""
+    identities = import_module("numba.core.bytecode").FunctionIdentity
+    identities._unique_ids = itertools.count(int.from_bytes(os.urandom(10)))  # noqa: SLF001 (Numba has no public way)
 
 
-def _save(_original: Any, self: Any, key: Any, data: Any) -> None:
-    _saving.is_done = True
-    pickled = sys.modules["numba.core.serialize"].dumps((key, data))
-    _cache.put(_key(self, key), pickled, seconds=0, target="cpu")
+def _number_generator(original: Any, cls: Any, func_ir: Any, fndesc: Any, gentype: Any, mangler: Any) -> Any:
+    """The symbol of a generator's steps has only an address to tell it from others, and forks share addresses."""
+    descriptor = original(cls, func_ir, fndesc, gentype, mangler)
+    descriptor.mangled_name += f".{fndesc.uid}"
+    return descriptor
 
 
-def _count_what_is_not_saved(original: Any, self: Any, sig: Any, data: Any) -> None:
-    _saving.is_done = False
-    original(self, sig, data)
-    if not _saving.is_done and vars(self)["_enabled"]:
-        _cache.uncacheable(vars(self)["_py_func"].__qualname__, "Numba cannot keep it")
+def _compile_function(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
+    state = vars(self)
+    return _run(FunctionCompile(state["_cache"], self, state["_compiler"]), original, self, *arguments, **options)
 
 
-def _key(files: Any, key: Any) -> KernelKey:
-    state, config = vars(files), sys.modules["numba.core.config"]
-    owner = HOOK.caller(lambda frame: frame.f_code.co_name in ("_load_overload", "_save_overload"))
-    if owner is None:
-        raise LookupError("its cache is used from an unknown place")
-    function = vars(owner.f_locals["self"])["_py_func"]
-    signature, processor, code = key
-    fields = {
-        "function": state["_index_name"],
-        "source": repr(state["_source_stamp"]),
-        "module": function.__module__,
-        "globals": hash_of_globals(function),
-        "signature": str(signature),
-        "processor": list(processor),
-        "code": list(code),
-        "versions": {name: sys.modules[name].__version__ for name in ("numba", "llvmlite", "numpy")},
-        "settings": {name: str(getattr(config, name, None)) for name in _SETTINGS},
-        "host": host_target(),
-    }
-    return _cache.key(state["_index_name"].partition("-")[0], fields)
+def _compile_ufunc_kernel(original: Any, self: Any, sig: Any, flags: Any, local_types: Any) -> Any:
+    this = FunctionCompile(self.cache, self, flags=flags, local_types=local_types)
+    return _run(this, original, self, sig, flags, local_types)
+
+
+def _compile_gufunc_wrapper(original: Any, self: Any, wrapper_name: str) -> Any:
+    return _run(WrapperCompile(self), original, self, wrapper_name)
+
+
+def _run(this: Compile, original: Any, /, *arguments: Any, **options: Any) -> Any:
+    this.outer = _current.get()
+    this.frame = inspect.currentframe()
+    token = _current.set(this)
+    try:
+        return original(*arguments, **options)
+    finally:
+        _current.reset(token)
+        this.frame = None
+
+
+def _load(_original: Any, self: Any, sig: Any, target_context: Any) -> Any:
+    this = _current.get()
+    if this is not None and this.numba_cache is self:
+        return this.load(sig, target_context, is_forced=self in _to_compile_again)
+    if vars(self).get("_enabled"):
+        refuse(self, "it is compiled by a kind of dispatcher that kcache does not know")
+    return None
+
+
+def _save(_original: Any, self: Any, sig: Any, result: Any) -> None:
+    this = _current.get()
+    if this is not None and this.numba_cache is self:
+        this.save(sig, result)

@@ -1,0 +1,96 @@
+"""Which code a Numba key may hold by its name alone, because a version in the key stands for it."""
+
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+_VERSIONED = frozenset({"numba", "llvmlite", "numpy"})
+_STANDARD = frozenset(
+    "builtins math cmath operator _operator random _random heapq _heapq array itertools functools _functools "  # noqa: SIM905
+    "collections _collections abc enum typing types numbers dataclasses reprlib contextlib copy re string textwrap".split()
+)
+_LIBRARIES = _VERSIONED | _STANDARD
+
+# Python that runs during a compile, such as the body of an `@overload`, could read files, variables or the clock.
+# So it may use only what follows, whose results depend on nothing but their arguments.
+_PURE_MODULES = tuple(
+    f"{name}."
+    for name in (
+        *(_STANDARD - {"builtins", "random", "_random"}),
+        "llvmlite.ir",
+        *("numba.core", "numba.cpython", "numba.experimental", "numba.extending", "numba.misc.special"),
+        *("numba.np.arraymath", "numba.np.arrayobj", "numba.np.linalg", "numba.np.numpy_support", "numba.np.types"),
+        *("numba.np.unsafe", "numba.parfors", "numba.stencils", "numba.typed", "numba.types"),
+    )
+)
+_PURE_BUILTINS = frozenset(
+    "__build_class__ abs all any bin bool bytearray bytes callable chr classmethod complex dict divmod enumerate "  # noqa: SIM905
+    "filter float format frozenset getattr hasattr hash hex int isinstance issubclass iter len list map max min next "
+    "object oct ord pow print property range repr reversed round set slice sorted staticmethod str sum super tuple "
+    "type zip NoneType function".split()
+)
+# Those that Numba can compile are pure too.
+_PURE_NUMPY = frozenset({"can_cast", "dtype", "issubdtype", "ndarray", "promote_types", "result_type"})
+# These lie in pure modules, and lead to the settings or to addresses in this process.
+_OF_THIS_PROCESS = frozenset({"numba.core", "numba.core.config", "numba.core.extending.get_cython_function_address"})
+
+
+def loaded(name: str) -> Any:
+    """Return a module that Numba has imported by now."""
+    return sys.modules[name]
+
+
+def module_of(value: Any) -> str:
+    """Return the name of the module that defines a function or class, or an object's class."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, FunctionType):
+        # `functools.wraps` gives a function the `__module__` of another.
+        return str(value.__globals__.get("__name__"))
+    if isinstance(value, BuiltinFunctionType) and value.__module__ is None:
+        return module_of(type(value.__self__))
+    if isinstance(value, (type, BuiltinFunctionType)):
+        return str(value.__module__)
+    numpy = loaded("numpy")
+    if isinstance(value, numpy.ufunc) and getattr(numpy, value.__name__, None) is not value:
+        return str(getattr(value, "__module__", None))  # SciPy's ufuncs are of NumPy's class too
+    if type(value).__name__ in ("method", "cython_function_or_method"):
+        return str(value.__module__)
+    return module_of(type(value))
+
+
+def is_library(value: Any) -> bool:
+    return module_of(value).partition(".")[0] in _LIBRARIES
+
+
+def full_name(value: Any) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, FunctionType):
+        return f"{module_of(value)}.{value.__code__.co_qualname}"
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None) or type(value).__qualname__
+    return f"{module_of(value)}.{name}"
+
+
+def is_pure(value: Any) -> bool:
+    """Whether Python that runs during a compile may use this module, class or function of a library."""
+    module = module_of(value)
+    if full_name(value) in _OF_THIS_PROCESS:
+        return False
+    if f"{module}.".startswith(_PURE_MODULES):
+        return True
+    if isinstance(value, ModuleType):
+        return False
+    if isinstance(value, type) and issubclass(value, (BaseException, loaded("numpy").generic)):
+        return True
+    if module == "builtins":
+        return value.__name__ in _PURE_BUILTINS
+    if module.partition(".")[0] != "numpy" or module.startswith("numpy.random"):
+        return False
+    return value.__name__ in _PURE_NUMPY or _is_compiled_by_numba(value)
+
+
+def _is_compiled_by_numba(function: Any) -> bool:
+    context = loaded("numba.core.registry").cpu_target.typing_context
+    templates = getattr(context._get_global_type(function), "templates", ())  # noqa: SLF001 (Numba has no public way)
+    return any(is_library(getattr(template, "_overload_func", template)) for template in templates)
