@@ -57,7 +57,9 @@ def include_folders(flags: Sequence[str]) -> list[str]:
     folders = []
     for flag, previous in with_previous(flags):
         joined = next((flag[len(option) :] for option in options if flag.startswith(option)), "")
-        folders.append(flag if previous in options else joined)
+        # NVRTC and nvcc take -I=FOLDER too, and NVRTC ignores the spaces around a folder.
+        folder = flag if previous in options else joined.removeprefix("=")
+        folders.append(folder.strip(" "))
     return [folder for folder in folders if folder]
 
 

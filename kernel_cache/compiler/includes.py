@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 # Not compiled here: a warm build imports this module and scans nothing.
-_DIRECTIVE = rb'#[ \t]*(?:include_next|include|import)\b[ \t]*(?>/\*.*?\*/[ \t]*)*(?:([<"])([^\n>"]+)|\w)'
-_ODD_DIRECTIVE = rb"(?:%:|\?\?=)[ \t]*(?:i|/)|#[ \t]*(?:i\w+[ \t]*)?/\*"  # spelt otherwise, or broken by a comment
-_HAS_INCLUDE = rb'(?:has_include|HAS_INCLUDE)\w*[ \t]*\([ \t]*(?:([<"])([^\n>"]+)|\w)'
-_COMMENT_OR_STRING = rb'(?s)//[^\n]*|/\*.*?(?:\*/|\Z)|("(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])+\')'
+_NAME_OR_MACRO = rb'(?:([<"])((?<=<)[^\n>]+|[^\n"]+)|[\w$\\\x80-\xff])'
+_DIRECTIVE = rb"#[ \t]*(?:include_next|include|import)\b[ \t]*(?>/\*.*?\*/[ \t]*)*" + _NAME_OR_MACRO
+# These are spelt otherwise, or broken by a comment.
+_ODD_DIRECTIVE = rb"(?:%:|\?\?=)[ \t]*(?:i|/)|#[ \t]*(?:i\w+[ \t]*)?/\*|has_include\w*[ \t(]*/\*"
+_HAS_INCLUDE = rb"(?:has_include|HAS_INCLUDE)\w*[ \t]*\([ \t]*" + _NAME_OR_MACRO
+_RAW_STRING = rb'R"(?P<end>[^\s()\\]{0,16})\(.*?\)(?P=end)"'
+_STRING = rb'"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])+\''
+_COMMENT_OR_STRING = rb"(?s)//[^\r\n]*|/\*.*?(?:\*/|\Z)|(" + _RAW_STRING + b"|" + _STRING + b")"
 _CLOCK = rb"\b__(?:TIME|DATE|TIMESTAMP)__\b"
 _HIDDEN_READ = rb'(?<![\w\])])\.(?:incbin\b|include(?=\s+\\?"))|\b__has_embed\b'
 
@@ -24,7 +28,7 @@ class Scanned(NamedTuple):
 
 
 def scan(text: bytes) -> Scanned:
-    text = re.sub(rb"\\[ \t]*\r?\n", b"", text)
+    text = joined_lines(text)
     if re.search(_ODD_DIRECTIVE, text):
         text += b"\n" + re.sub(rb"%:|\?\?=", b"#", code_of(text))
     included = re.findall(_DIRECTIVE, text)
@@ -34,6 +38,12 @@ def scan(text: bytes) -> Scanned:
         hidden_read = "passes a macro to __has_include"
     by_macro = _has_macro(included) and _has_macro(re.findall(_DIRECTIVE, code_of(text)))
     return Scanned(_names(included), _names(tested), by_macro, hidden_read)
+
+
+def joined_lines(text: bytes) -> bytes:
+    """Return the text with its continued lines joined, and with a space for each form feed or vertical tab."""
+    text = text.replace(b"\f", b" ").replace(b"\v", b" ").replace(b"??/\n", b"")
+    return re.sub(rb"\\[ \t]*(?:\r?\n|\r)", b"", text)
 
 
 def why_unkeyable(text: bytes) -> str | None:
@@ -81,17 +91,25 @@ def reachable(
     """For a compiler that writes no depfile: every file that `source` could include, whatever the macros
     say, and every place where one is not."""
     found, missing = {source: None}, set()
+    resolved: set[tuple[str, str]] = set()
     pending = [source]
     while pending:
         header = pending.pop()
         contents = scanned(header)
         for name, is_quoted in sorted(contents.included) if contents else ():
-            for folder in [os.path.dirname(header), *folders] if is_quoted else folders:
+            # An absolute name is found even if the include path is empty.
+            for folder in [os.path.dirname(header), *folders] if is_quoted or os.path.isabs(name) else folders:
                 path = os.path.join(folder, name)
                 if scanned(path) is None:
                     missing.add(path)
-                # Headers that include each other through `..` spell ever longer paths.
-                elif path not in found and path.count("../") < 8:
+                    continue
+                # Headers that include each other through `.` or `..` spell ever longer paths.
+                if path.count("./") >= 8:
+                    place = (os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+                    if place in resolved:
+                        continue
+                    resolved.add(place)
+                if path not in found:
                     found[path] = None
                     pending.append(path)
     return list(found), missing

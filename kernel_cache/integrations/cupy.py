@@ -1,50 +1,164 @@
-"""CuPy: the kernels that it would keep on disk. A cache back end that the program has chosen is left alone."""
+"""CuPy: the kernels that it would keep on disk. A cache back end that the program has chosen is left alone.
 
+CuPy's own key has the source, the options and the compiler's version. It leaves out the program's headers and the
+toolkit's, what the environment tells the compiler, and what is linked in.
+"""
+
+import dataclasses
+import functools
+import inspect
+import os
 import re
-import threading
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from hashlib import sha256
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from kernel_cache import KernelKey, RuntimeCache, RuntimeHook, UncacheableError, included_files
 
 HOOK = RuntimeHook("cupy", oldest="14.2", newest="14.2")
-# CuPy's own key stands for its headers and for the toolkit's.
-_INSTALLED = r"/cupy/_core/include|-packages/nvidia/|/cuda[-\d.]*/|/targets/|^/usr/include"
+# Each holds options for a compiler.
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_HIPRTC_VARIABLES = ("HIPRTC_COMPILE_OPTIONS_APPEND", "HIPRTC_LINK_OPTIONS_APPEND", "AMD_COMGR_DRIVER_OPTIONS_APPEND")
+
+
+@dataclasses.dataclass
+class _Compile:
+    """A call of one of CuPy's functions that compile through its cache."""
+
+    given: Mapping[str, Any]  # its arguments, by name
+    frame: FrameType | None  # that of our wrapper, which lasts as long as the call
+    missed: KernelKey | None = None
+
 
 _cache = RuntimeCache("cupy")
-_asked: dict[tuple[int, str], KernelKey] = {}  # by thread and by CuPy's name, from a miss until its `save`
+_current: ContextVar[_Compile] = ContextVar("CuPy's compile")
 
 
-def hook_disk_cache(module: Any) -> None:
-    HOOK.replace(module.DiskKernelCacheBackend, "load", "self name", _load)
-    HOOK.replace(module.DiskKernelCacheBackend, "save", "self name cubin source", _save)
+def hook_disk_cache(compiler: Any) -> None:
+    for name in ("_compile_with_cache_cuda", "_compile_with_cache_hip"):
+        HOOK.replace(compiler, name, None, functools.partial(_compile, inspect.signature(getattr(compiler, name))))
+    backend = sys.modules["cupy.cuda._compiler_cache"].DiskKernelCacheBackend
+    HOOK.replace(backend, "load", "self name", _load)
+    HOOK.replace(backend, "save", "self name cubin source", _save)
+
+
+def _compile(signature: inspect.Signature, original: Any, *arguments: Any, **options: Any) -> Any:
+    bound = signature.bind(*arguments, **options)
+    bound.apply_defaults()
+    token = _current.set(_Compile(bound.arguments, inspect.currentframe()))
+    try:
+        return original(*arguments, **options)
+    finally:
+        _current.reset(token)
 
 
 def _load(_original: Any, _self: Any, name: str) -> bytes | None:
-    compiler = HOOK.caller(lambda frame: frame.f_code.co_name.startswith("_compile_with_cache"))
-    if compiler is None:
+    call = _current.get(None)
+    if call is None:
         raise LookupError("its cache is read from an unknown place")
-    source, options = compiler.f_locals["source"], compiler.f_locals["options"]
-    found = re.search(r"__global__\s+void\s+(\w+)", source)
-    label = found[1] if found else "cupy"
-    # CuPy's key leaves out the program's own headers.
-    own_files = [
-        option
-        for option in options
-        if option.startswith(("-I", "--include-path")) and not re.search(_INSTALLED, option)
-    ]
-    own_files += [option for option in options if option.startswith(("-include", "--pre-include"))]  # to be refused
     try:
-        headers = included_files(source.encode(), flags=own_files) if own_files or '#include "' in source else None
+        key = _key(name, call.given)
     except UncacheableError as reason:
-        _cache.uncacheable(label, str(reason))
+        _cache.uncacheable(_label(call.given), str(reason))
         return None
-    key = _cache.key(label, {"cupy": name, "headers": headers})
-    if pack := _cache.get(key, building_in=compiler):
+    if pack := _cache.get(key, building_in=call.frame):
         return pack.binary
-    _asked[threading.get_ident(), name] = key
+    call.missed = key
     return None
 
 
 def _save(_original: Any, _self: Any, name: str, cubin: bytes, _source: str) -> None:
-    if key := _asked.pop((threading.get_ident(), name), None):
-        _cache.put(key, _cache.pack(key.label, cubin, processor="cuda"))
+    call = _current.get(None)
+    if call is None or call.missed is None:
+        return
+    key = call.missed
+    with suppress(UncacheableError):
+        if _key(name, call.given, look_again=True) == key:  # else a header changed while it was compiled
+            _cache.put(key, _cache.pack(key.label, cubin, processor="cuda"))
+            return
+    _cache.skip(key)
+
+
+def _label(given: Mapping[str, Any]) -> str:
+    found = re.search(r"__global__\s+void\s+(\w+)", given["source"])
+    return found[1] if found else "cupy"
+
+
+def _key(name: str, given: Mapping[str, Any], *, look_again: bool = False) -> KernelKey:
+    cupy, options = sys.modules["cupy"], list(given["options"])
+    if given.get("jitify") or "-DCUPY_USE_JITIFY" in options:
+        raise UncacheableError("Jitify finds its headers by rules of its own")
+    fields: dict[str, Any] = {"cupy": name}
+    if given["backend"] == "nvrtc":
+        fields["files"] = _scanned(given, options, _folders_of_cupy(), look_again)
+        if cupy.cuda.compiler._is_cudadevrt_needed(options) and not given["to_ltoir"]:  # noqa: SLF001 (no public way)
+            library = Path(cupy.cuda.compiler._get_cudadevrt_path())  # noqa: SLF001 (no public way)
+            fields["linked"] = {"driver": cupy.cuda.runtime.driverGetVersion(), "cudadevrt": library.read_bytes()}
+    elif given["backend"] == "nvcc":
+        fields |= _preprocessed_by_nvcc(given)
+    elif given["backend"] == "hiprtc":
+        of_hipcc = tuple(cupy._environment._get_hipcc_include_dirs())  # noqa: SLF001 (CuPy adds these in the same way)
+        options += [*(f"-I{folder}" for folder in of_hipcc), *_words_in(_HIPRTC_VARIABLES)]
+        fields["files"] = _scanned(given, options, (*_folders_of_cupy(), *of_hipcc), look_again)
+        fields["variables"] = _values_of(_HIPRTC_VARIABLES)
+        # CuPy's key has only two digits of this, so that gfx908 and gfx90a are the same to it.
+        fields["device"] = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())["gcnArchName"]
+    else:
+        raise UncacheableError(f"kcache cannot tell which headers {given['backend']} reads")
+    return _cache.key(_label(given), fields)
+
+
+def _scanned(
+    given: Mapping[str, Any], options: list[str], installed: tuple[str, ...], look_again: bool
+) -> dict[str, str]:
+    # Name expressions are compiled too. CuPy says that the source is in a folder that it has just deleted.
+    text = "\n".join([given["source"], *sorted(given["name_expressions"] or ())]).encode()
+    return included_files(text, flags=options, beside=None, installed=installed, look_again=look_again)
+
+
+@functools.cache
+def _folders_of_cupy() -> tuple[str, ...]:
+    """Return the folders that CuPy itself puts on the include path: its own, and the toolkit's."""
+    cupy = sys.modules["cupy"]
+    folders = [os.path.join(os.path.dirname(str(cupy.__file__)), "_core", "include")]
+    with suppress(RuntimeError):  # there are no headers of the toolkit
+        options = cupy._core.core.assemble_cupy_compiler_options(())  # noqa: SLF001 (no public way)
+        folders += [option.removeprefix("-I") for option in options if option.startswith("-I")]
+    if toolkit := cupy.cuda.get_cuda_path():
+        folders.append(os.path.join(toolkit, "include"))
+    return tuple(folders)
+
+
+def _preprocessed_by_nvcc(given: Mapping[str, Any]) -> dict[str, Any]:
+    """nvcc takes in headers of the host's compiler too, and finds more by variables, so it is asked what it reads."""
+    cuda = sys.modules["cupy"].cuda
+    nvcc = cuda.get_nvcc_path().split()
+    # This refuses the options that name a file for a later step.
+    included_files(b"", flags=[*nvcc[1:], *given["options"], *_words_in(_NVCC_VARIABLES)], installed=_folders_of_cupy())
+    arch = given["arch"] or cuda.compiler._get_arch()  # noqa: SLF001 (no public way)
+    command = [*nvcc, f"-gencode=arch=compute_{arch},code=sm_{arch}", "-E", *given["options"], "-ftz=true", "kern.cu"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kern.cu").write_text(given["source"], encoding="utf-8")
+        result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+    if result.returncode != 0 or not result.stdout:
+        raise UncacheableError("nvcc cannot preprocess it")
+    # With debugging on, the output names the working folder.
+    text = result.stdout.replace(os.fsencode(folder), b"")
+    settings = {"command": " ".join(nvcc[1:]).encode(), "variables": _values_of(_NVCC_VARIABLES)}
+    return {"preprocessed": sha256(text).hexdigest(), **settings}
+
+
+def _words_in(variables: tuple[str, ...]) -> list[str]:
+    return [word for name in variables for word in os.environ.get(name, "").split()]
+
+
+def _values_of(variables: tuple[str, ...]) -> dict[str, bytes]:
+    """Bytes stand in an entry as a hash, and a macro's value may be a secret."""
+    return {name: os.fsencode(os.environ[name]) for name in variables if name in os.environ}

@@ -13,6 +13,7 @@ from kernel_cache.hardware.opencl import SPIRV, SUFFIX, VARIABLES, bare_program,
 
 # A folder on the include path, or else quoted text, which is left as it is.
 _INCLUDE_OPTION = r"""(?<!\S)-I\s*(?:"[^"]*"|[^\s"']+)|("[^"]*"|'[^']*')"""
+_WORD = r"""(?:"[^"]*"|'[^']*'|\S)+"""
 
 
 def build_program(
@@ -66,8 +67,11 @@ def build_program(
 
 def _fields(context: Any, text: bytes, options: str | Sequence[str] | None) -> dict[str, Any]:
     """Return a key's fields. A folder stands as its place on the include path, as in any other checkout."""
-    spelt, folders = cl.Program._process_build_options(context, options)  # noqa: SLF001 (it adds some)
+    spelt, _ = cl.Program._process_build_options(context, options)  # noqa: SLF001 (it adds some)
     variables = {name: os.environ[name] for name in VARIABLES if name in os.environ}
-    words = " ".join([os.fsdecode(spelt), *variables.values()]).split()
+    # The other variables name a processor or a method, and hold no options.
+    more_options = [value for name, value in variables.items() if re.search("FLAGS|OPTIONS", name.upper())]
+    words = re.findall(_WORD, " ".join([os.fsdecode(spelt), *more_options]))
     portable_options = re.sub(_INCLUDE_OPTION, lambda found: found[1] or "-I", os.fsdecode(spelt))
-    return {"options": portable_options, "files": included_files(text, folders, words), "variables": variables}
+    # Drivers look in the working folder too.
+    return {"options": portable_options, "sources": included_files(text, ["."], words), "variables": variables}

@@ -2,10 +2,11 @@
 
 Triton makes a manager for each compile. It calls `get_group`, and on a miss `put` for each stage and then
 `put_group`. Its autotuner and its launcher builds call only `get_file` and `put`.
+
+Triton's hashes were made for one machine, and leave out much. The `triton_*` modules beside this one add the rest.
 """
 
 import json
-import os
 import sys
 import time
 from collections.abc import Mapping
@@ -14,14 +15,20 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import triton
 from triton.runtime import cache as stock
 
-from kernel_cache import KernelCacheError, KernelKey, RuntimeCache, RuntimeHook, host_target
+from kernel_cache import KernelCacheError, KernelKey, MissError, RuntimeCache, UncacheableError
+from kernel_cache.integrations.triton_compile import Compile
+from kernel_cache.integrations.triton_inductor import InductorsFolder, folder_for_inductor
+from kernel_cache.integrations.triton_modules import module_fields, watch_builds, why_module_is_not_shared
+from kernel_cache.integrations.triton_settings import is_set
+from kernel_cache.integrations.triton_tuning import TUNING_SUFFIX, tuning_fields, watch_autotuners
 
 _PROCESSORS = {"cuda": "cuda", "hip": "rocm", "cpu": "cpu"}
-# The torch adapter puts this empty file beside each kernel that Inductor unpacks from a graph.
-_UNPACKED_MARK = "kcache-unpacked"
+
+# The setting alone switches no hook on, so these wrappers come with the manager.
+watch_autotuners()
+watch_builds()
 
 
 class CacheManager(stock.CacheManager):  # type: ignore[misc]
@@ -36,8 +43,12 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
         self._cache = RuntimeCache("triton")
         self._written: dict[str, str] = {}
         self._is_compiling = False
+        self._compile: Compile | None = None
         self._group_key: KernelKey | None = None
-        self._for_inductor: Any = None
+        self._file_keys: dict[str, KernelKey] = {}
+        # The name of a kernel that has no key, and why. It is counted once it is compiled, as a mere question is not.
+        self._uncounted: tuple[str, str] | None = None
+        self._for_inductor: InductorsFolder | None = None
         self._started = time.monotonic()
 
     @property
@@ -47,118 +58,130 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         self._is_compiling = True
+        self._for_inductor = folder_for_inductor(self.key)
         compiler = sys._getframe(1)  # noqa: SLF001 (documented, despite its name)
-        self._group_key = key = self._key(filename, "group", _details(compiler))
-        is_forced = _setting("always_compile", "TRITON_ALWAYS_COMPILE")
-        self._for_inductor = _manager_for_inductor(self.key)
-        unpacked = None if is_forced else self._unpacked_from_a_graph(filename)
+        try:
+            self._compile = asked = _compile_in(compiler)
+            self._group_key = key = self._key(filename, {"group": filename} | asked.fields(), asked.details())
+        except UncacheableError as reason:
+            self._uncounted = (_label(filename), str(reason))
+            return None
+        is_forced = is_set("always_compile", "TRITON_ALWAYS_COMPILE")
+        unpacked = None
+        if not is_forced and self._for_inductor is not None and self._for_inductor.has_unpacked():
+            unpacked = self._for_inductor.unpacked(filename, key, needs_seal=not asked.is_generated_by_inductor())
         pack = self._cache.get(key, building_in=None if unpacked else compiler, replace=is_forced)
-        if pack is None:
-            return unpacked
-        self._show_to_inductor(filename, self._cache.files(pack))
-        return self._cache.paths(pack, self.key)
+        if pack is not None:
+            self._show_to_inductor(filename, self._cache.files(pack), key)
+            return self._cache.paths(pack, key.name)
+        if unpacked is None:
+            asked.hand_over_ir()
+        return unpacked
 
     def put_group(self, filename: str, group: Mapping[str, str]) -> None:
-        self._store(self._group_key or self._key(filename, "group"), filename, group)
+        key = self._group_key
+        files = self._read(key, group)
+        if files is None:
+            return
+        if key is not None and not self._is_as_keyed(files.get(filename)):
+            self._cache.skip(key)
+            key = None
+        self._show_to_inductor(filename, files, key)
+        if key is not None:
+            self._store(key, filename, files)
 
     def get_file(self, filename: str) -> str | None:
         if filename in self._written:
             return self._written[filename]
-        pack = self._cache.get(self._key(filename, "file"))
+        try:
+            key = self._file_key(filename)
+        except UncacheableError:
+            return None  # it is counted if it is made
+        pack = self._cache.get(key)
         return None if pack is None else self._cache.paths(pack, self.key)[filename]
 
     def has_file(self, filename: str) -> bool:
         return self.get_file(filename) is not None
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
-        written = self._cache.write({filename: data if isinstance(data, bytes) else str(data).encode()}, self.key)
-        self._written |= written
-        if not self._is_compiling:
-            self._store(self._key(filename, "file"), filename, written)
-        return written[filename]
-
-    def _key(self, filename: str, kind: str, details: Mapping[str, Any] | None = None) -> KernelKey:
-        fields = {"triton": self.key, kind: filename}
-        if filename.endswith(".so"):
-            fields["host"] = host_target()  # Triton's own key leaves the C library out
-        return self._cache.key(filename.removesuffix(".json").partition(".cpython")[0], fields, details)
-
-    def _store(self, key: KernelKey, filename: str, paths: Mapping[str, str]) -> None:
-        try:
-            files = {name: Path(path).read_bytes() for name, path in paths.items()}
-            described = _described(files.get(filename))
-            name, processor, archs = _name_and_target(described, filename)
-            pack = self._cache.pack(name, files, processor=processor, needs={"gpu_archs": archs})
-        except (OSError, KernelCacheError) as error:
-            self._cache.skip(key)
-            self._cache.report(error, "the kernel is not cached")
-            return
-        self._show_to_inductor(filename, files)
-        # The key does not hold the text of an override, so its result would be a wrong hit for everybody else.
-        if self._is_compiling and (_setting("override", "TRITON_KERNEL_OVERRIDE") or described.get("ir_override")):
-            self._cache.skip(key)
+        if self._uncounted is not None:
+            uncounted, self._uncounted = self._uncounted, None
+            self._cache.uncacheable(*uncounted)
+        files = {filename: data if isinstance(data, bytes) else str(data).encode()}
+        if self._is_compiling:
+            # Two kernels with one hash of Triton's must not write over each other's files.
+            folder = self._group_key.name if self._group_key else f"{self.key} {self._started}"
+            self._written |= self._cache.write(files, folder)
         else:
-            self._cache.put(key, pack, seconds=time.monotonic() - self._started)
+            self._written |= self._cache.write(files, self.key)
+            self._store_file(filename, files)
+        return self._written[filename]
 
-    def _unpacked_from_a_graph(self, filename: str) -> dict[str, str] | None:
-        """Return the paths of a kernel that came with a graph, and so needs no compile.
+    def _key(self, filename: str, fields: Mapping[str, Any], details: Mapping[str, Any] | None = None) -> KernelKey:
+        return self._cache.key(_label(filename), {"triton": self.key, **fields}, details)
 
-        Any other kernel in Inductor's folder is passed over: it may be damaged, and no other node would get it.
-        """
-        if self._for_inductor is None or not self._for_inductor.has_file(_UNPACKED_MARK):
+    def _file_key(self, filename: str) -> KernelKey:
+        if filename not in self._file_keys:
+            fields: dict[str, Any] = {"file": filename}
+            if filename.endswith(".so"):
+                fields |= module_fields()
+            elif filename.endswith(TUNING_SUFFIX):
+                fields |= tuning_fields(filename)
+            self._file_keys[filename] = self._key(filename, fields)
+        return self._file_keys[filename]
+
+    def _store_file(self, filename: str, files: Mapping[str, bytes]) -> None:
+        try:
+            if filename.endswith(".so") and (reason := why_module_is_not_shared()):
+                raise UncacheableError(reason)
+            key = self._file_key(filename)
+        except UncacheableError as error:
+            with suppress(MissError):  # `no_compile` does not forbid such files, and this one is made already
+                self._cache.uncacheable(_label(filename), str(error))
+        else:
+            self._store(key, filename, files)
+
+    def _read(self, key: KernelKey | None, paths: Mapping[str, str]) -> dict[str, bytes] | None:
+        try:
+            return {name: Path(path).read_bytes() for name, path in paths.items()}
+        except OSError as error:
+            self._give_up(key, error)
             return None
-        return self._for_inductor.get_group(filename) or None
 
-    def _show_to_inductor(self, filename: str, files: Mapping[str, bytes]) -> None:
-        """Inductor's static launcher and its bundler go round the manager, and look in Triton's own folder."""
+    def _is_as_keyed(self, metadata: bytes | None) -> bool:
+        # The key does not hold the text of an override, so its result would be a wrong hit for everybody else.
+        if is_set("override", "TRITON_KERNEL_OVERRIDE") or _described(metadata).get("ir_override"):
+            return False
+        return self._compile is not None and not self._compile.has_changed()
+
+    def _store(self, key: KernelKey, filename: str, files: Mapping[str, bytes]) -> None:
+        try:
+            name, processor, archs = _name_and_target(_described(files.get(filename)), filename)
+            pack = self._cache.pack(name, files, processor=processor, needs={"gpu_archs": archs})
+        except KernelCacheError as error:
+            self._give_up(key, error)
+            return
+        self._cache.put(key, pack, seconds=time.monotonic() - self._started)
+
+    def _give_up(self, key: KernelKey | None, error: Exception) -> None:
+        if key is not None:
+            self._cache.skip(key)
+        self._cache.report(error, "the kernel is not cached")
+
+    def _show_to_inductor(self, filename: str, files: Mapping[str, bytes], key: KernelKey | None) -> None:
         if self._for_inductor is not None:
-            with suppress(OSError):
-                paths = {name: self._for_inductor.put(data, name) for name, data in files.items()}
-                self._for_inductor.put_group(filename, paths)
+            self._for_inductor.show(filename, files, key)
 
 
-def _manager_for_inductor(key: str) -> Any:
-    if "torch._inductor" in sys.modules:
-        frame = RuntimeHook.caller(lambda frame: "/torch/_inductor/" in frame.f_code.co_filename)
-        with suppress(OSError):
-            return frame and stock.FileCacheManager(key)
-    return None
+def _compile_in(frame: FrameType) -> Compile:
+    if frame.f_code.co_name == "compile":
+        with suppress(KeyError):
+            return Compile(frame.f_locals)
+    raise UncacheableError("kcache cannot see its source, as it is not `triton.compile` that asks")
 
 
-def _setting(knob: str, variable: str) -> bool:
-    """Before 3.4, Triton had no `knobs` and read its variables directly."""
-    knobs = getattr(triton, "knobs", None)
-    return bool(getattr(knobs.compilation, knob)) if knobs else os.environ.get(variable) == "1"
-
-
-def _details(compiler: FrameType) -> dict[str, Any] | None:
-    """Say what Triton's hash stands for, so that `explain` can name the part that differs."""
-    if compiler.f_code.co_name != "compile":
-        return None
-    with suppress(LookupError, AttributeError, TypeError):
-        source, options, target = (compiler.f_locals[name] for name in ("src", "options", "target"))
-        names = source.fn.arg_names
-        constants = {
-            names[at[0]] if isinstance(at, tuple) and len(at) == 1 else at: value
-            for at, value in source.constants.items()
-        }
-        return {
-            "version": triton.__version__,
-            "architecture": f"{target.backend} {target.arch}",
-            "source": source.fn.cache_key,
-            "signature": _as_text(source.signature),
-            "constants": _as_text(constants),
-            "alignment": str(source.attrs) if isinstance(source.attrs, dict) else None,
-            # The architecture is above, and the libraries are paths of this host.
-            "options": _as_text(
-                {name: value for name, value in vars(options).items() if name not in ("arch", "extern_libs")}
-            ),
-        }
-    return None
-
-
-def _as_text(values: Mapping[Any, Any]) -> dict[str, str]:
-    return {str(name): str(getattr(value, "cache_key", value)) for name, value in values.items()}
+def _label(filename: str) -> str:
+    return filename.removesuffix(".json").partition(".cpython")[0]
 
 
 def _described(text: bytes | None) -> dict[str, Any]:

@@ -175,11 +175,11 @@ def test_ir_override_is_not_stored_and_always_compile_is_a_build(compile_kernel,
 def test_lone_files_are_cached(manager_class, root, tmp_path, need):
     from triton.runtime.build import compile_module_from_src
 
-    assert manager_class("KEY").get_file("add.autotune.json") is None
+    assert manager_class("KEY").get_file("add.notes.json") is None
     for text in ('{"best": 1}', '{"best": "é"}'):
-        assert Path(manager_class("KEY").put(text, "add.autotune.json", binary=False)).read_text() == text
-        assert Path(manager_class("KEY").get_file("add.autotune.json")).read_text() == text
-    assert manager_class("OTHER").get_file("add.autotune.json") is None
+        assert Path(manager_class("KEY").put(text, "add.notes.json", binary=False)).read_text() == text
+        assert Path(manager_class("KEY").get_file("add.notes.json")).read_text() == text
+    assert manager_class("OTHER").get_file("add.notes.json") is None
     source = """#include <Python.h>
     static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "launcher", "made by Triton", -1};
     PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&module); }"""

@@ -1,0 +1,69 @@
+"""The C modules that Triton builds, such as its launchers. Their own key holds no header and no library."""
+
+import inspect
+import os
+import re
+import sysconfig
+import threading
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.runtime import build
+
+from kernel_cache import RuntimeHook, UncacheableError, host_target, included_files
+
+_HOOK = RuntimeHook("triton")
+_TRITON_FOLDER = Path(triton.__file__).parent
+# Such a flag names no file and no processor.
+_PLAIN_FLAG = r"-D\w+(=\w*)?|-O\w?|-g|-std=[\w+]+|-W[\w-]+|-f(no-)?(PIC|openmp|exceptions|rtti)|-fvisibility=\w+"
+
+_last_build = threading.local()
+
+
+def watch_builds() -> None:
+    signature = inspect.signature(build._build)  # noqa: SLF001 (no public function is told the folders)
+    _HOOK.replace(build, "_build", None, partial(_build, signature))
+
+
+def module_fields() -> dict[str, str]:
+    """Return what stands for the headers and libraries of the C library, of Python and of Triton."""
+    return {"host": host_target(), "python": str(sysconfig.get_config_var("SOABI")), "version": triton.__version__}
+
+
+def why_module_is_not_shared() -> str | None:
+    """Say what else the module that this thread has just built may have taken in. Each build is told of once."""
+    reason: str | None = vars(_last_build).pop("reason", None)
+    return reason
+
+
+def _build(signature: inspect.Signature, original: Any, *arguments: Any, **options: Any) -> Any:
+    built = original(*arguments, **options)
+    _last_build.reason = _other_input(signature.bind(*arguments, **options).arguments)
+    return built
+
+
+def _other_input(given: Mapping[str, Any]) -> str | None:
+    if not all(map(_is_tritons, filter(None, given["include_dirs"]))):
+        return "it is built with headers that are not Triton's"
+    if not all(re.fullmatch(_PLAIN_FLAG, flag) for flag in given.get("ccflags") or ()):
+        return "it is built with a flag that may name a file or a processor"
+    for library in given["libraries"]:
+        archives = [os.path.join(folder, f"lib{library}.a") for folder in given["library_dirs"]]
+        if library.endswith(".a") or any(map(os.path.exists, archives)):
+            return "it is linked with a static library"
+    if _is_tritons(given["src"]):
+        return None
+    try:
+        files = included_files(Path(given["src"]).read_bytes(), beside=os.path.dirname(given["src"]))
+    except UncacheableError as reason:
+        return str(reason)
+    return "it is built with headers that are not Triton's" if len(files) > 1 else None
+
+
+def _is_tritons(path: str) -> bool:
+    # Triton's back ends give real paths, and an installation from source links to them.
+    folders = [_TRITON_FOLDER, *(_TRITON_FOLDER / "backends").iterdir()]
+    return any(Path(path).resolve().is_relative_to(folder.resolve()) for folder in folders)
