@@ -1,16 +1,18 @@
 """The options with which commands choose entries, and the remote to choose them from."""
 
 import os
-import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import parse_qsl
 
 import click
 
 from kernel_cache import KernelCache
+from kernel_cache.errors import ArgumentError
 from kernel_cache.store.catalog.choice import Choice
 from kernel_cache.store.catalog.remote_place import RemotePlace
 from kernel_cache.store.remotes.remote import DeletingRemote, ListableRemote
+from kernel_cache.store.remotes.url import RemoteUrl
 from kernel_cache.store.transfer.connections import connect
 
 from .output import complain
@@ -25,14 +27,6 @@ def refuse_empty(_context: click.Context, _option: click.Parameter, value: str |
     return value
 
 
-def require_unit(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
-    """Refuse an age with no unit. A bare 30 would be seconds, and delete nearly everything."""
-    if value is not None and re.fullmatch(r"\s*[0-9]+\.?[0-9]*\s*", value) and 0 < float(value) < _YEAR_2001:
-        raise click.BadParameter(f"give it a unit, as in {value}d or {value}s")
-    return refuse_empty(context, option, value)
-
-
-_YEAR_2001 = 1e9  # a larger number is a time in seconds since 1970
 _FILTERS = {
     "--runtime": ("NAME", "Only entries of this runtime or compiler, as triton or triton=3.2."),
     "--soc": ("CHIP", "Only those for this chip, such as sm_90 or ascend910b."),
@@ -41,7 +35,7 @@ _FILTERS = {
     "--dtype": ("DTYPE", "Only those with a tensor of this dtype."),
     "--fusion-type": ("TYPE", "Only those of this fusion type, such as elemwise."),
     "--pattern": ("PATTERN", "Only those of this pattern, such as format_agnostic."),
-    "--used-since": ("TIME", "Only what was used since, as 2h or 2031-05-04T10:00."),
+    "--used-since": ("TIME", "Only what was used since, as 2h or 2025-05-04T10:00."),
     "--older-than": ("TIME", "Only what was last used before then."),
 }
 
@@ -49,8 +43,7 @@ _FILTERS = {
 def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the filters to a command. Their values are the keyword arguments of a Choice."""
     for name, (metavar, text) in reversed(_FILTERS.items()):
-        check = require_unit if name == "--older-than" else refuse_empty
-        command = click.option(name, metavar=metavar, help=text, callback=check)(command)
+        command = click.option(name, metavar=metavar, help=text, callback=refuse_empty)(command)
     return command
 
 
@@ -70,4 +63,15 @@ remote_option = click.option(
 
 def remote_places(cache: KernelCache, *, to_delete: bool = False) -> list[RemotePlace]:
     needed = (DeletingRemote, "deleted from") if to_delete else (ListableRemote, "listed")
-    return list(map(RemotePlace, connect(cache.tiers, *needed)))
+    connections = connect(cache.tiers, *needed)
+    if to_delete:
+        for connection in connections:
+            _refuse_empty_options(connection.url)
+    return list(map(RemotePlace, connections))
+
+
+def _refuse_empty_options(url: RemoteUrl) -> None:
+    """An empty option has its default, so `?prefix=$UNSET` would name the entries of everybody who sets none."""
+    for name, value in parse_qsl(url.query, keep_blank_values=True):
+        if not value.strip():
+            raise ArgumentError(f"{url}: its option {name} is empty; give it a value, or leave it out for the default")

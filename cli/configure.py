@@ -40,6 +40,7 @@ def config(directory: str | None, words: tuple[str, ...], unset: tuple[str, ...]
     changes |= {name: value for name, value in asked.items() if value is not None}
     named, settings = {*asked, *changes}, Settings(directory, {})
     if changes:
+        settings.require_intended_directory()
         change_settings(Directory.of(settings), changes)
         settings = settings.refreshed()
     shown = {name: each for name, each in settings_in_force(settings).items() if name in named or not named}

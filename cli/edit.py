@@ -96,6 +96,7 @@ def rm(
 
 
 def _remove_here(cache: KernelCache, choice: Choice, dry_run: bool, problems: dict[str, str]) -> list[str]:
+    cache.tiers.settings.require_intended_directory()
     if not dry_run:
         cache.tiers.require_writable()
     removed = []

@@ -11,7 +11,7 @@ from kernel_cache.store.catalog.remote_upkeep import prune_remote
 from kernel_cache.store.local.prune import Pruned, PruneRules
 from kernel_cache.units import format_size
 
-from .choosing import filter_options, names_argument, note_unknown_operator, remote_option, remote_places, require_unit
+from .choosing import filter_options, names_argument, note_unknown_operator, remote_option, remote_places
 from .output import as_problems, complain, count, dry_run_option, json_option, print_json, say
 from .targets import open_cache
 
@@ -25,7 +25,6 @@ _force_option = click.option("--force", is_flag=True, help="Also delete kernels 
 @click.option(
     "--max-age",
     metavar="AGE",
-    callback=require_unit,
     help="Delete what has not been used for this long, such as 30d. On Redis, "
     "age counts from the build, and on S3 from the upload.",
 )

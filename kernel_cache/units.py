@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from math import inf
 from numbers import Real
@@ -13,6 +14,9 @@ from kernel_cache.errors import ArgumentError, brief
 _NUMBER = r"([0-9]{1,18}(?:\.[0-9]{1,40})?(?:e-[0-9]{1,3})?)"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NO_LIMIT = ("none", "unlimited")
+# Hardly an entry fits in fewer bytes, and other tools count a bare size in megabytes or gigabytes.
+_LEAST_BARE_SIZE = 1024
+_CLOCK_SKEW_SECONDS = 60
 
 
 def parse_size(value: object) -> int:
@@ -26,12 +30,20 @@ def parse_size(value: object) -> int:
     return int(size)
 
 
+def parse_size_to_keep(value: object) -> int:
+    """A size past which entries are deleted. Small text needs a unit, since a bare 500 seldom means bytes."""
+    size = parse_size(value)
+    if _is_bare(value) and 0 < size <= _LEAST_BARE_SIZE:
+        raise ArgumentError(f"{brief(value)} has no unit; write {size}M or {size}G, or {size}B for bytes")
+    return size
+
+
 def parse_count(value: object) -> int:
     """A whole number. 0 stands for no limit."""
     text = str(value).strip().lower()
     if text in _NO_LIMIT:
         return 0
-    if not re.fullmatch(r"[0-9][0-9_]{0,18}(\.0*)?", text):
+    if not re.fullmatch(r"[0-9][0-9_]{0,18}(\.0{0,2})?", text):  # 1.000 is a thousand in much of the world
         raise ArgumentError(f"{brief(value)} is not a whole number such as 10000")
     return int(text.partition(".")[0].replace("_", ""))
 
@@ -40,18 +52,40 @@ def parse_duration(value: object) -> float:
     """Seconds, from `90`, `10m`, `12h`, `30d` or `2w`."""
     units = "([smhdw]|(?:sec|second|min|minute|hour|day|week)s?|)"
     number, unit = _quantity(value, units, "a duration such as 90s, 10m, 12h or 30d")
+    if str(value).strip().endswith("M"):
+        spellings = f"{number * 30:g}d for months, or {number:g}m for minutes"
+        raise ArgumentError(f"{brief(value)} could be months or minutes; write {spellings}")
     return number * _SECONDS[unit[:1]]
 
 
-def parse_moment(value: object, now: float) -> float:
-    """Seconds since 1970, from a datetime, a date such as `2031-05-04T10:00`, or how long ago, such as `2h`."""
-    try:
-        if isinstance(value, datetime) or re.match(r"\d{4}-", str(value).strip()):
-            return datetime.fromisoformat(str(value).strip()).timestamp()
-        seconds = parse_duration(value.removeprefix("@") if isinstance(value, str) else value)
-    except (ValueError, OverflowError):
-        raise ArgumentError(f"{brief(value)} is not a time such as 2h, 7d or 2031-05-04T10:00") from None
-    return seconds if seconds > now / 2 else now - seconds  # no cache is decades old, so that is a timestamp
+def parse_age(value: object) -> float:
+    """A duration past which something is deleted. Text needs a unit, since a bare 30 seldom means seconds."""
+    seconds = parse_duration(value)
+    if _is_bare(value) and seconds > 0:
+        raise ArgumentError(f"{brief(value)} is an age, so give it a unit, as in {seconds:g}d or {seconds:g}s")
+    return seconds
+
+
+def parse_moment(value: object, now: float, *, to_delete: bool = False) -> float:
+    """Seconds since 1970, from a datetime, a date such as `2025-05-04T10:00`, such a number, or an age such as `2h`.
+
+    A time that chooses what `to_delete` may not lie in the future, and as an age it needs a unit.
+    """
+    text = str(value).strip()
+    if isinstance(value, datetime) or not re.fullmatch(rf"@?{_NUMBER}\s*[A-Za-z]*", text):
+        moment = _parse_date(value)
+    elif text.startswith("@") and _is_bare(text[1:]):
+        moment = float(text[1:])
+    elif _is_bare(text) and float(text) > now / 2:  # no cache is decades old, so that is no age
+        moment = float(text)
+    elif to_delete:
+        moment = now - parse_age(value)
+    else:
+        moment = now - parse_duration(value)
+    if to_delete and moment > now + _CLOCK_SKEW_SECONDS:
+        advice = "a number counts seconds since 1970, and not milliseconds; or write an age such as 30d"
+        raise ArgumentError(f"{brief(value)} is in the future, so everything is older; {advice}")
+    return moment
 
 
 def parse_bound(value: object, parse: Callable[[object], float]) -> float:
@@ -82,6 +116,19 @@ def format_duration(seconds: float) -> str:
 
 def format_moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def _parse_date(value: object) -> float:
+    text = str(value).strip()
+    with suppress(ValueError, OverflowError):
+        if re.match(r"\d{4}-", text):
+            return datetime.fromisoformat(text).timestamp()
+    raise ArgumentError(f"{brief(value)} is not a time such as 2h, 7d or 2025-05-04T10:00")
+
+
+def _is_bare(value: object) -> bool:
+    """Whether it is text with a number and no unit. A program that passes a number means bytes or seconds."""
+    return isinstance(value, str) and re.fullmatch(_NUMBER, value.strip().lower()) is not None
 
 
 def _quantity(value: object, units: str, expected: str) -> tuple[float, str]:

@@ -10,7 +10,6 @@ from kernel_cache.errors import ArgumentError, DamagedError, brief
 from kernel_cache.pack.binary import elf
 from kernel_cache.pack.contents import Contents
 from kernel_cache.pack.enums import Processor
-from kernel_cache.pack.files import MAX_BINARY_BYTES
 from kernel_cache.pack.json_info import KernelJsonInfo, Needs
 from kernel_cache.pack.jsonio import parse_json
 from kernel_cache.pack.member import MEMBER, Member, describe_files, seal
@@ -76,8 +75,6 @@ def create_contents(
 def checked_bytes(data: object, what: str) -> bytes:
     if not isinstance(data, (bytes, bytearray, memoryview)):
         raise ArgumentError(f"{what} must be bytes, not {type(data).__name__}")
-    if memoryview(data).nbytes > MAX_BINARY_BYTES:
-        raise ArgumentError(f"{what} is past the limit of {MAX_BINARY_BYTES >> 20:,} MiB")
     return bytes(data)
 
 

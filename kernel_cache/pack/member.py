@@ -18,7 +18,6 @@ from xxhash import xxh3_64_hexdigest
 
 from kernel_cache.errors import ArgumentError, DamagedError, NewerFormatError, brief
 from kernel_cache.pack.canonical import encode
-from kernel_cache.pack.files import MAX_JSON_BYTES
 from kernel_cache.pack.jsonio import compact_json, may_hold_long_integer
 
 MEMBER = "kcache"
@@ -135,8 +134,6 @@ def seal(document: Mapping[str, Any], fields: Member) -> tuple[bytes, dict[str, 
         raw = raw[:-2] + _TRAILER_START
         member["file_checksum"] = xxh3_64_hexdigest(raw)
         raw += member["file_checksum"].encode() + _TRAILER_END
-    if len(raw) > MAX_JSON_BYTES:
-        raise ArgumentError(f"metadata of {len(raw):,} bytes is past the limit of {MAX_JSON_BYTES >> 20} MiB")
     return raw, sealed
 
 

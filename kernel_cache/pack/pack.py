@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.contents import NO_FILES, Contents
-from kernel_cache.pack.files import DISK, FOREIGN_DISK, Source, absent
+from kernel_cache.pack.files import DISK, FOREIGN_DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, Source, absent
 from kernel_cache.pack.info import parse_info, read_info_bytes
 from kernel_cache.pack.jsonio import freeze
 from kernel_cache.pack.member import MEMBER, Member, check_seal, covered, describe_files, is_untouched, member_of, seal
@@ -97,6 +97,8 @@ class KernelPack:
         """Return the JSON, the binary, then each extra file, each behind its length as a native `size_t`."""
         from kernel_cache.pack.serialize import serialize
 
+        if reason := why_past_limit(self):
+            raise ArgumentError(reason)
         if (self.json_info.args is not None or self.json_info.needs.cpu_features) and not self.is_sealed:
             return self.sealed().serialize()  # these came from a `.info`, which does not travel
         return serialize(self._contents)
@@ -282,6 +284,17 @@ def pack_of(contents: Contents, kind: type[KernelPack] = KernelPack) -> KernelPa
     pack = object.__new__(kind)
     _set_once(pack, "_contents", contents)
     return pack
+
+
+def why_past_limit(pack: KernelPack) -> str | None:
+    """Return why no reader would take this pack, if it is too large. It can still be used in memory."""
+    parts = [("its binary", pack.binary, MAX_BINARY_BYTES)]
+    parts += [(f"its file {label!r}", data, MAX_BINARY_BYTES) for label, data in pack.files.items()]
+    parts.append(("its JSON, with the list of its files,", pack.raw, MAX_JSON_BYTES))
+    for what, data, limit in parts:
+        if len(data) > limit:
+            return f"{pack.name}: {what} is {len(data):,} bytes, past the limit of {limit >> 20:,} MiB"
+    return None
 
 
 def read_pack(path: str, source: Source = DISK) -> KernelPack:

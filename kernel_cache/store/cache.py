@@ -60,6 +60,7 @@ class KernelCache(Closing):
         lock_timeout: float | str | None = None,
         readonly: bool | None = None,
         no_compile: bool | None = None,
+        recache: bool | None = None,
         disable: bool | None = None,
         strict: bool | None = None,
         clock: Clock = time,
@@ -75,6 +76,8 @@ class KernelCache(Closing):
             self.tiers.trouble.report(KernelCacheError(NO_HOME), "nothing is cached")
         elif settings.file_error is not None:
             self.tiers.trouble.report(settings.file_error, "going on without that, and without the default limit")
+        if settings.recache and settings.readonly:
+            self.tiers.trouble.warn_once("recache", "recache builds everything, but replaces nothing under readonly")
 
     @property
     def path(self) -> str | None:
@@ -135,6 +138,7 @@ class KernelCache(Closing):
     def remove(self, key: KernelKey | str) -> bool:
         """Delete an entry from the directory, whoever wrote it. Returns whether there was one."""
         tiers, name = self.tiers, Query(key).name
+        tiers.settings.require_intended_directory()
         tiers.require_writable()
         tiers.lookup.forget(name)
         with self._as_error():
@@ -153,7 +157,8 @@ class KernelCache(Closing):
             except (TypeError, ValueError) as error:
                 raise ArgumentError(f"{name}: the info must be JSON: {error}") from None
         if self.tiers.is_writable:
-            self.tiers.local.save_info(name, info.encode() if isinstance(info, str) else info)
+            text = info.encode() if isinstance(info, str) else info
+            self.tiers.local.save_info(name, text, is_keyed=isinstance(key, KernelKey))
 
     def preload(self, keys: Iterable[KernelKey | str] | None = None, *, max_size: int | str = "256M") -> int:
         """Verify these entries, or all, and keep up to `max_size` of them in memory. Returns how many."""
@@ -199,6 +204,7 @@ class KernelCache(Closing):
         from kernel_cache.store.local.eviction import limits_of
         from kernel_cache.store.local.prune import PruneRules, prune
 
+        self.tiers.settings.require_intended_directory()
         rules = PruneRules.parse(max_size, max_entries, max_age, damaged, force, dry_run, among)
         if max_size is None and max_entries is None and max_age is None and not damaged:
             rules.max_size, rules.max_entries = limits_of(self.tiers.settings.refreshed(), self.tiers.local.directory)

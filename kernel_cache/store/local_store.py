@@ -19,7 +19,8 @@ from kernel_cache.store.local.entry_files import Author, entry_files
 from kernel_cache.store.local.eviction import Evictor
 from kernel_cache.store.local.leftovers import sweep
 from kernel_cache.store.local.locks import EntryLock
-from kernel_cache.store.put import Placed, Put
+from kernel_cache.store.local.ownership import is_safe_to_overwrite
+from kernel_cache.store.put import NameTakenError, Placed, Put
 from kernel_cache.store.settings import Settings
 from kernel_cache.store.trouble import Trouble
 
@@ -115,14 +116,21 @@ class LocalStore:
                 return False
         return True
 
-    def save_info(self, name: str, text: bytes) -> None:
+    def save_info(self, name: str, text: bytes, *, is_keyed: bool) -> None:
+        """Write an entry's `.info`, unless a file that kcache did not write has that name."""
+        base = self.directory.base(name)
         try:
-            self.directory.write_file(name + ".info", text)
-        except OSError as error:
+            if not (is_keyed or is_safe_to_overwrite(base + ".info", text) or _is_our_entry(base)):
+                raise NameTakenError(f"{base}.info: is there already, and kcache did not write it")
+            self.directory.write_file(name + ".info", text, is_stamped=not is_keyed)
+        except (OSError, NameTakenError) as error:
             self._trouble.report(error, "the compile request is not saved")
 
-    def add_results(self, record: Record) -> None:
-        """Put a record's results at the front of the one that is here. Those whose entries are absent are dropped."""
+    def add_results(self, record: Record, *, replace: bool = False) -> None:
+        """Put a record's results at the front of the one that is here, or with `replace` in place of its results.
+
+        Those whose entries are absent are dropped.
+        """
 
         def is_live(digest: str) -> bool:
             return os.path.lexists(self.directory.base(entry_name(record.name, digest)) + ".json")
@@ -134,7 +142,8 @@ class LocalStore:
             old = b""
             with suppress(FileNotFoundError, DamagedError):
                 old = read_file(self.directory.base(record.name), MAX_JSON_BYTES)
-            if (text := merged_text(record, old, is_live)) != old:
+            text = merged_text(record, None if replace else old, is_live)
+            if text != old:
                 self.directory.write_file(record.name, text)
                 self._counters.grow(len(text) - len(old), 0)
         except (OSError, KernelCacheError) as error:
@@ -169,3 +178,9 @@ class LocalStore:
         with EntryLock(self.directory, name, on_failure=self._report_lock_failure) as lock:
             lock.acquire(min(self._settings.lock_timeout, _WRITE_WAIT_SECONDS))
             yield
+
+
+def _is_our_entry(base: str) -> bool:
+    with suppress(FileNotFoundError, NotAKernelError):
+        return entry_files(base).author is Author.KCACHE
+    return False

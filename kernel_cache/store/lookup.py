@@ -1,6 +1,7 @@
 """Finding an entry on this host: in memory if it was preloaded, then in the directory, then in each layer."""
 
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError
 from kernel_cache.pack.pack import KernelPack
@@ -9,11 +10,18 @@ from kernel_cache.store.settings import Settings
 from kernel_cache.store.trees.open import open_tree
 from kernel_cache.store.trees.tree import NO_SUCH_FILE, Tree
 
+if TYPE_CHECKING:
+    from kernel_cache.store.rebuilt import Rebuilt
+
 
 class Lookup:
-    """Reads the tiers on this host. It takes no lock, counts nothing and writes nothing."""
+    """Reads the tiers on this host. It takes no lock, counts nothing and writes nothing.
 
-    def __init__(self, settings: Settings) -> None:
+    With `rebuilt`, it passes over each entry that kcache stored and that this job has not built again.
+    """
+
+    def __init__(self, settings: Settings, rebuilt: "Rebuilt | None" = None) -> None:
+        self._rebuilt = rebuilt
         self._tiers: list[tuple[str, Tree]] = []
         if not settings.disable:
             if settings.directory is not None:
@@ -39,6 +47,8 @@ class Lookup:
                     # With no key at all, it is a pair that a compiler wrote in place and has yet to insert.
                     faults = (DamagedError(f"{pack.path}: was built for another key"),) if pack.key_digest else ()
                     miss = miss.then(Miss("other_key", faults))
+                elif self._rebuilt is not None and pack.is_sealed and not self._rebuilt.has(name, pack):
+                    miss = miss.then(Miss("recache"))
                 elif (self._rejected or self.trust) and not self.is_usable(name, pack):
                     miss = miss.then(Miss("rejected"))
                 else:

@@ -21,7 +21,7 @@ class NameTakenError(KernelCacheError):
 
 
 class TooLargeError(KernelCacheError):
-    """An entry is larger than the whole cache may be."""
+    """An entry is larger than the whole cache may be, or than any entry may be."""
 
 
 class Put(NamedTuple):
@@ -34,6 +34,7 @@ class Put(NamedTuple):
     build_ms: int | None = None  # set when the cache itself asked for the build
     is_reserved: bool = False  # the caller has waited for the entry's lock already
     built_at: float | None = None  # recorded with this host's name and the key's runtime, if it is built here
+    is_recached: bool = False  # it takes the place of an entry that kcache wrote, though not of a foreign one
 
     @property
     def digest(self) -> str | None:
@@ -42,7 +43,7 @@ class Put(NamedTuple):
 
     @property
     def owns_name(self) -> bool:
-        """Whether any good entry of this name will do, and any broken one may go."""
+        """Whether any good entry of this name will do."""
         return self.digest is not None or self.build_ms is not None
 
     def sealed(self, path: str | None, *, in_place: bool = False) -> KernelPack:

@@ -33,9 +33,9 @@ class RemoteChain:
         for store in self.stores:
             store.upload(key, pack, replace=replace)
 
-    def upload_results(self, record: Record) -> None:
+    def upload_results(self, record: Record, *, replace: bool) -> None:
         for store in self.stores:
-            store.upload_results(record)
+            store.upload_results(record, replace=replace)
 
     def lease(self, name: str) -> Lease | None:
         """Only the first remote that lends leases is asked for one, since hosts that took two could deadlock."""

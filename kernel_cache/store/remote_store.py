@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, TypeVar
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, RemoteError
+from kernel_cache.pack.files import PastLimitError
 from kernel_cache.pack.names import RECORD_SUFFIX
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.clock import Clock
@@ -114,10 +115,11 @@ class RemoteStore:
             else:
                 self._pause(error, reads_too=isinstance(error, NoAnswerError))
 
-    def upload_results(self, record: Record) -> None:
+    def upload_results(self, record: Record, *, replace: bool) -> None:
+        """Add a record's results to the remote's, or with `replace` put them in place of those."""
         if self.may_write() and can_travel(record.name):
-            with suppress(NewerFormatError):
-                text = merged_text(record, self._read_record(record.name))
+            with suppress(NewerFormatError, PastLimitError):
+                text = merged_text(record, None if replace else self._read_record(record.name))
                 self._write(lambda remote: remote.put(record.name, text, replace=True))
 
     def lease(self, name: str) -> Lease | None:

@@ -98,7 +98,7 @@ def trust_of(keys: object) -> Trust | None:
 
 
 # Whoever can write a shared directory must not be able to choose these for its users.
-NOT_IN_FILE = ("remote", "job", "signing_key", "trusted_keys")
+NOT_IN_FILE = ("remote", "job", "signing_key", "trusted_keys", "recache")
 PARSERS: Mapping[str, Callable[[object], Any]] = {
     "max_size": parse_size,
     "max_entries": parse_count,
@@ -112,6 +112,7 @@ PARSERS: Mapping[str, Callable[[object], Any]] = {
     "lock_timeout": parse_duration,
     "readonly": parse_switch,
     "no_compile": parse_switch,
+    "recache": parse_switch,
     "disable": parse_switch,
     "strict": parse_switch,
 }
@@ -132,10 +133,12 @@ class Settings:
     lock_timeout: float = 600.0
     readonly: bool = False
     no_compile: bool = False
+    recache: bool = False
     disable: bool = False
     strict: bool = False
     ignored: tuple[str, ...] = ()
     file_error: Exception | None = None  # why the directory's file could not be read; its limits are then unknown
+    _is_variable_empty = False  # the directory is the usual one because KCACHE_DIR is set to nothing
 
     def __init__(self, directory: str | os.PathLike[str] | None, arguments: Mapping[str, object]) -> None:
         self.sources: dict[str, str] = {}
@@ -163,6 +166,12 @@ class Settings:
         if self.directory is None:
             raise KernelCacheError(NO_HOME)
         return self.directory
+
+    def require_intended_directory(self) -> None:
+        """Refuse to delete from the usual cache for want of another, as after `KCACHE_DIR=$UNSET`."""
+        if self._is_variable_empty:
+            advice = f"set it to the cache's directory, or unset it if you mean {self.directory}"
+            raise ArgumentError(f"KCACHE_DIR is empty, so nothing is deleted or changed; {advice}")
 
     def refreshed(self) -> Settings:
         """A copy that has the directory's settings as they are now."""
@@ -206,6 +215,9 @@ class Settings:
         self.sources[name] = source
 
     def _find_directory(self, given: str | os.PathLike[str] | None) -> str | None:
+        if given is not None and not os.fspath(given).strip():
+            raise ArgumentError("the cache's directory is given as empty text; name one, or leave it out for the usual")
+        self._is_variable_empty = given is None and os.environ.get("KCACHE_DIR") == ""
         for source, path in (("argument", given), ("KCACHE_DIR", os.environ.get("KCACHE_DIR"))):
             if path:
                 self.sources["dir"] = source

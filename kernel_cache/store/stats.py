@@ -13,7 +13,7 @@ from kernel_cache.store.outcomes import TIERS
 from kernel_cache.store.settings import Settings
 
 _FAULTS = ("damaged", "other_key", "other_processor", "newer_format", "rejected", "unreadable", "untrusted")
-MISS_REASONS = ("absent", *_FAULTS, "uncacheable")
+MISS_REASONS = ("absent", *_FAULTS, "uncacheable", "recache")
 EVENTS = {
     "builds": "Kernels built after a miss.",
     "stores": "Entries written.",

@@ -11,6 +11,8 @@
   9. evict       only now, so that nobody waits for that
 
 The local store and the remote store know nothing of this order. Trouble in either is a miss and a warning here.
+
+Under `recache`, steps 1 and 3 find only what this job has built, steps 4 and 5 are left out, and 7 and 8 replace.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ from kernel_cache.errors import KernelCacheError, MissError, UntrustedError, pri
 from kernel_cache.log import is_debugging, logger
 from kernel_cache.pack.fresh import is_surely_there
 from kernel_cache.pack.names import check_new_name
-from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.pack import KernelPack, why_past_limit
 from kernel_cache.runtime_names import is_exempt_from_no_compile
 from kernel_cache.store.clock import Clock
 from kernel_cache.store.counters import Counters
@@ -43,10 +45,12 @@ from kernel_cache.store.trouble import Trouble
 if TYPE_CHECKING:
     from kernel_cache.pack.enums import Processor
     from kernel_cache.store.explain import Explainer
+    from kernel_cache.store.formats.deps import Record
     from kernel_cache.store.job.fetcher import Fetcher
     from kernel_cache.store.job.recorder import Recorder
     from kernel_cache.store.local.locks import EntryLock
     from kernel_cache.store.local_store import LocalStore
+    from kernel_cache.store.rebuilt import Rebuilt
     from kernel_cache.store.remote_chain import RemoteChain
     from kernel_cache.store.waiting import Mutex
 
@@ -61,7 +65,12 @@ class Tiers:
         self.has_remote = bool(settings.remote) and not settings.disable
         self.counters = Counters(settings.directory, self.is_writable, clock, partial(_create, settings))
         self.trouble = Trouble(settings.directory or "the cache", settings.strict, self.counters, clock)
-        self.lookup = Lookup(settings)
+        self._rebuilt: Rebuilt | None = None
+        if settings.recache:
+            from kernel_cache.store import rebuilt  # noqa: PLC0415 (few jobs ask for it)
+
+            self._rebuilt = rebuilt.Rebuilt(settings)
+        self.lookup = Lookup(settings, self._rebuilt)
         weakref.finalize(self, self.counters.flush_quietly)
         self._recorder: Recorder | None = None
         self._fetcher: Fetcher | None = None
@@ -102,7 +111,7 @@ class Tiers:
             if isinstance(here, Hit):
                 return Reservation(self._count_hit(query, here))
             shared = ask()  # step 4
-            if isinstance(shared, Miss) and may_compile and self._uses_remote(query):
+            if isinstance(shared, Miss) and may_compile and self._asks_remote(query):
                 here = here.then(shared)
                 if lease := self.remote.lease(query.name):
                     shared = self._wait(held, lease, ask)  # step 5
@@ -165,20 +174,24 @@ class Tiers:
     ) -> KernelPack:
         """Take steps 7 and 8, and return the pack that won. `build_ms` marks a build that the cache asked for."""
         name = query.entry_name
-        put = Put(name, query.key, checked_pack(pack, name), replace, build_ms, is_reserved, self.clock.time())
+        checked_pack(pack, name)
         self.lookup.forget(name)
+        is_recached = self._is_still_to_recache(name)
+        put = Put(name, query.key, pack, replace, build_ms, is_reserved, self.clock.time(), is_recached)
         stored = self._put_or_go_on(put)
         if self.lookup.is_rejected(stored) and stored != pack:
             stored = put.sealed(None)  # the rejected entry could not be deleted, and it must not win
         self.lookup.accept(stored)
+        if why_past_limit(stored):
+            return stored  # no reader would take it, here or on a remote
+        if self._rebuilt is not None:
+            self._rebuilt.add(name, stored)
+        # What came from elsewhere is not signed or passed on unasked.
+        if query.key is not None and self.has_remote and not stored.is_imported:
+            self.remote.upload(query.key, stored, replace=replace or self.settings.recache)
         # The record follows its entry, so that it never leads to one that is still to come.
-        if query.record is not None and stored.path is not None:
-            self.local.add_results(query.record)
-        if query.key is not None and self.has_remote:
-            if not stored.is_imported:  # what came from elsewhere is not signed or passed on unasked
-                self.remote.upload(query.key, stored, replace=replace)
-            if query.record is not None:
-                self.remote.upload_results(query.record)
+        if query.record is not None:
+            self._save_record(query.record, is_entry_here=stored.path is not None)
         self._note_use(query, name, stored)
         return stored
 
@@ -210,6 +223,8 @@ class Tiers:
             self.counters.count_refusal(subject, runtime)
             source = self.settings.sources.get("no_compile", "")
             setting = source if source.startswith("KCACHE") else "no_compile"
+            if self.settings.recache:
+                raise MissError(f"{subject}: recache asks to compile it again, and {setting} forbids that")
             absence = f"{subject}: is not in the cache at {self.settings.directory}"
             raise MissError(f"{absence}, and {setting} forbids compiling it{why()}")
 
@@ -245,9 +260,26 @@ class Tiers:
         from kernel_cache.store.job.recorder import Recorder  # noqa: PLC0415
 
         self._recorder = Recorder(name, self.remote, self.trouble, self.clock)
-        self._fetcher = Fetcher(name, self.remote, self.lookup, self.local if self.is_writable else None, self.counters)
         weakref.finalize(self, self._recorder.flush)
+        if self.settings.recache:
+            return  # none of the remote's entries would be used
+        self._fetcher = Fetcher(name, self.remote, self.lookup, self.local if self.is_writable else None, self.counters)
         weakref.finalize(self, self._fetcher.close)
+
+    def _is_still_to_recache(self, name: str) -> bool:
+        """Of the job's own builds of one entry the first wins, as it does in any job."""
+        return self.settings.recache and isinstance(self.lookup.find(name, None), Miss)
+
+    def _save_record(self, record: Record, *, is_entry_here: bool) -> None:
+        """Under `recache`, the results of earlier jobs go, since they lead to entries that were not built again."""
+        replace = False
+        if self._rebuilt is not None:
+            replace = not self._rebuilt.has(record.name)
+            self._rebuilt.add(record.name)
+        if is_entry_here:
+            self.local.add_results(record, replace=replace)
+        if self.has_remote:
+            self.remote.upload_results(record, replace=replace)
 
     def _note_use(self, query: Query, name: str, pack: KernelPack) -> None:
         if self._recorder is not None and query.key is not None:
@@ -283,12 +315,12 @@ class Tiers:
         held.callback(mutex.release)
         return wait_for(mutex, look, self.settings.lock_timeout, self.clock, self.trouble)
 
-    def _uses_remote(self, query: Query) -> bool:
-        """A plain name says nothing of content, so its entry stays on this host."""
-        return self.has_remote and query.key is not None
+    def _asks_remote(self, query: Query) -> bool:
+        """A plain name says nothing of content, so its entry stays on this host. Under `recache`, none would do."""
+        return self.has_remote and query.key is not None and not self.settings.recache
 
     def _ask_remote(self, query: Query) -> Hit | Miss:
-        return query.find_remote(self.lookup, self.remote) if self._uses_remote(query) else ABSENT
+        return query.find_remote(self.lookup, self.remote) if self._asks_remote(query) else ABSENT
 
     def _keep(self, query: Query, hit: Hit) -> Hit:
         """Keep what the remote had. Whatever has its name here was of no use, and is replaced."""

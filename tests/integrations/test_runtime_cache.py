@@ -86,12 +86,14 @@ def test_included_files_follow_content_and_not_the_checkout(tmp_path):
         included_files(b"#include <v.h>", [str(tmp_path / "d")])
 
 
-@pytest.mark.parametrize("adapter", ["triton", "triton_start", "cuda_core", "pyopencl", "jax", "cupy"])
+@pytest.mark.parametrize("adapter", ["triton", "cuda_core", "pyopencl", "jax", "cupy"])
 def test_adapters_use_only_what_a_third_party_could(adapter):
     pinned = set((REPOSITORY / "tests/public_api.txt").read_text().splitlines())
-    source = (REPOSITORY / f"kernel_cache/integrations/{adapter}.py").read_text()
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith(kernel_cache.__name__):
+    files = list((REPOSITORY / "kernel_cache/integrations").glob(f"{adapter}*.py"))
+    own = {f"kernel_cache.integrations.{file.stem}" for file in files}
+    assert files
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("kernel_cache") and node.module not in own:
             prefix = "" if node.module == kernel_cache.__name__ else f"{node.module}:"
             assert {prefix + each.name for each in node.names} <= pinned
         assert not (isinstance(node, ast.Attribute) and node.attr in ("tiers", "sealed", "member", "source", "raw"))
@@ -130,3 +132,25 @@ def test_runtimes_objects_are_freed_as_soon_as_its_build_is_stored(cache):
         return weakref.ref(module)
 
     assert build()() is None
+
+
+@pytest.mark.parametrize("shape", ["bytes", "a file among others", "too many files"])
+def test_artefact_past_a_limit_is_not_cached_and_the_job_goes_on(root, tmp_path, monkeypatch, warnings, shape):
+    """The limits are lowered here, since the real one takes a gibibyte to pass."""
+    monkeypatch.setattr("kernel_cache.pack.pack.MAX_BINARY_BYTES", 1000)
+    monkeypatch.setattr("kernel_cache.pack.pack.MAX_JSON_BYTES", 10_000)
+    built = {
+        "bytes": bytes(1001),
+        "a file among others": {"kernel.cubin": b"code", "kernel.ir": bytes(1001)},
+        "too many files": {f"file{number}": b"code" for number in range(200)},
+    }[shape]
+    with KernelCache(root, remote=f"file://{tmp_path}/remote") as cache:
+        adapter = RuntimeCache("toy", cache)
+        key = adapter.key("huge", {})
+        with cache.reserve(key) as reservation:
+            files = adapter.files(reservation.store(adapter.pack("huge", built)))
+        assert files == (built if shape != "bytes" else {"binary.bin": built})
+        adapter.put(key, built)
+        assert adapter.get(key) is None
+    assert "past the limit" in warnings()[0]
+    assert not [*root.glob("huge*.json"), *tmp_path.glob("remote/huge*")]

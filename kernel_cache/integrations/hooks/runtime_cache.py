@@ -77,6 +77,10 @@ class RuntimeCache:
         """Whether this thread holds a reservation from `get`."""
         return any(place[0] == threading.get_ident() and held.is_held for place, held in list(self._building.items()))
 
+    def may_compile(self) -> bool:
+        """Whether this runtime may compile, which `no_compile` forbids. Asking counts nothing."""
+        return self.cache.tiers.may_compile(self.runtime)
+
     def build_alone(self, key: KernelKey) -> None:
         """Say that the key is about to be built, after a `get` that waited for nobody. This may raise MissError."""
         tiers = self.cache.tiers
@@ -118,9 +122,18 @@ class RuntimeCache:
         self.cache.tiers.trouble.report(error, outcome)
 
     def pack(
-        self, name: str, built: Compiled, *, processor: str | None = None, needs: Mapping[str, Any] | None = None
+        self,
+        name: str,
+        built: Compiled,
+        *,
+        processor: str | None = None,
+        needs: Mapping[str, Any] | None = None,
+        target: str | None = None,
     ) -> KernelPack:
-        """Make a pack. Of named files, the binary is the one with a binary's suffix, or else the largest."""
+        """Make a pack. Of named files, the binary is the one with a binary's suffix, or else the largest.
+
+        A pack may have any size. One that is too large to cache is handed back when it is stored, with a warning.
+        """
         metadata, suffix, files = {"kernelName": name}, ".bin", {}
         if isinstance(built, Mapping):
             files = dict(built)
@@ -135,7 +148,8 @@ class RuntimeCache:
                 suffix, archs = identify_binary(built)
                 needs = needs or {"gpu_archs": archs}
                 metadata["kernelName"] = min(functions_of(built, suffix) or [name])
-        return KernelPack.create(_label_for(name), built, suffix, metadata, files, processor=processor, needs=needs)
+        pack = KernelPack.create(_label_for(name), built, suffix, metadata, files, processor=processor, needs=needs)
+        return pack.sealed(target=target) if target else pack
 
     def files(self, pack: KernelPack) -> dict[str, bytes]:
         """Return the named files that the pack was made of. Plain bytes have the name `binary`, with their suffix."""

@@ -47,7 +47,7 @@ class Choice:
     """Takes the entries that match any of `patterns`, or all, and of those the ones that pass every filter.
 
     A pattern is a name, a label, a folder or a glob. It takes all that it could mean, unless the choice `is_narrow`,
-    as one for deleting is: then only its first meaning counts.
+    as one for deleting is: then only its first meaning counts, and a value that may have lost a part is refused.
     """
 
     def __init__(
@@ -68,10 +68,13 @@ class Choice:
         self.is_filtered = bool(given) or device is not None or used_since is not None
         self.reads_operators = bool(given.keys() & {"soc", *_OF_OPERATORS})
         self._is_narrow = is_narrow
+        if is_narrow:
+            _refuse_unclear(given.get("runtime"), device)
         kind = str(device).partition(":")[0].lower()
         self._processor = None if device is None else Processor.parse(_DEVICE_PROCESSORS.get(kind, kind))
-        self._since = None if used_since is None else parse_moment(used_since, now)
-        self._before = parse_moment(given["older_than"], now) if "older_than" in given else None
+        self._since = None if used_since is None else parse_moment(used_since, now, to_delete=is_narrow)
+        older_than = given.get("older_than")
+        self._before = None if older_than is None else parse_moment(older_than, now, to_delete=is_narrow)
         self._runtime, self._soc = given.get("runtime"), given.get("soc")
         asked = {name: parse(given[name]) for name, parse in _OF_OPERATORS.items() if name in given}
         self._criteria = Criteria(**asked, is_relocatable=None) if asked else None
@@ -161,6 +164,18 @@ class Choice:
                 f"{pattern!r} is in {len(in_a_folder)} folders; name one of: {', '.join(in_a_folder)}"
             )
         return in_a_folder or builds or builds_that_start(names, pattern) or inside or globbed
+
+
+def _refuse_unclear(runtime: str | None, device: str | None) -> None:
+    """Refuse what would choose more than it seems to, as `triton=$OLD` does if OLD is not set."""
+    if runtime is not None:
+        name, equals, version = runtime.partition("=")
+        if not name.strip() or (equals and not version.strip("= ")):
+            advice = "write NAME for every version, or NAME=VERSION, as in triton=3.2"
+            raise ArgumentError(f"the runtime {brief(runtime)} has an empty part; {advice}")
+    if device is not None and ":" in device:
+        kind = device.partition(":")[0]
+        raise ArgumentError(f"entries are for a kind of device, not for {brief(device)}; write {brief(kind)} for all")
 
 
 def builds_that_start(names: Iterable[str], start: str) -> list[str]:

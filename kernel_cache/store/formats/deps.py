@@ -16,7 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from kernel_cache.errors import DamagedError
 from kernel_cache.pack.canonical import encode
-from kernel_cache.pack.files import MAX_JSON_BYTES
+from kernel_cache.pack.files import MAX_JSON_BYTES, too_large
 from kernel_cache.pack.jsonio import parse_json
 from kernel_cache.pack.member import MEMBER, check_seal, parse_untouched, seal
 from kernel_cache.store.key import is_digest
@@ -58,7 +58,10 @@ class Record(NamedTuple):
             "results": [{"key": result.digest, "groups": list(result.groups)} for result in self.results],
             "groups": self._groups(),
         }
-        return seal(document, {})[0]
+        text = seal(document, {})[0]
+        if len(text) > MAX_JSON_BYTES:
+            raise too_large(self.name, len(text), MAX_JSON_BYTES)
+        return text
 
     def _groups(self) -> Groups:
         """Each group once, though most results share the system's."""

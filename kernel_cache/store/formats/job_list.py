@@ -48,6 +48,11 @@ def job_of(name: str) -> str:
     return unquote(name.removesuffix(JOB_SUFFIX).replace("=", "%"))
 
 
+def is_list(raw: bytes) -> bool:
+    """Whether an object is a list, or what a crash leaves of one. Slurm's users name their scripts `NAME.job` too."""
+    return LIST_START.startswith(raw[: len(LIST_START)].rstrip(b"\0"))
+
+
 def parse_uses(raw: bytes | None) -> list[Use]:
     """Return the uses that are well formed. A damaged list has none."""
     with suppress(ValueError, LookupError, TypeError):

@@ -13,7 +13,7 @@ from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError
 from kernel_cache.pack.files import MAX_JSON_BYTES, MAX_OBJECT_BYTES, OffDiskSource, absent, too_large
 from kernel_cache.pack.member import Member
 from kernel_cache.pack.names import FILES_SUFFIX
-from kernel_cache.pack.pack import KernelPack, read_pack
+from kernel_cache.pack.pack import KernelPack, read_pack, why_past_limit
 from kernel_cache.store.formats.signatures import without_history
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ def portable_files(
 ) -> NamedFiles:
     """The JSON, the binary, then the rest. The JSON says that the entry is imported, wherever it lands."""
     info, stem = pack.read_info() or fallback_info, name.rpartition("/")[2]
+    if info is not None and len(info) > MAX_JSON_BYTES:
+        info = None  # a reader would refuse the entry for it, and nothing needs it in order to load
     fields = Member(origin="imported", info_sha256=None if info is None else sha256(info).hexdigest())
     if pack.member.get("info_sha256") != fields["info_sha256"]:
         fields["signed_by"] = None
@@ -48,6 +50,8 @@ def portable_files(
         sealed = without_history(sealed)
     if signer is not None:
         sealed = signer.signed(name, sealed)
+    if reason := why_past_limit(sealed):
+        raise KernelCacheError(reason)
     files = [(name + ".json", sealed.raw), (name + pack.suffix, pack.binary)]
     files += [(f"{name}{FILES_SUFFIX}/{label}", data) for label, data in sorted(pack.files.items())]
     if info is not None:
@@ -59,10 +63,11 @@ def portable_files(
 
 def encode_object(files: NamedFiles) -> bytes:
     parts = (part for path, data in files for part in (path.encode(), data))
-    data = b"".join([_TAG + _VERSION, *(piece for part in parts for piece in (_LENGTH.pack(len(part)), part))])
-    if len(data) > MAX_OBJECT_BYTES:
-        raise too_large(files[0][0], len(data), MAX_OBJECT_BYTES)
-    return data
+    pieces = [_TAG + _VERSION, *(piece for part in parts for piece in (_LENGTH.pack(len(part)), part))]
+    size = sum(map(len, pieces))
+    if size > MAX_OBJECT_BYTES:  # found before joining, which would take as much memory again
+        raise too_large(files[0][0], size, MAX_OBJECT_BYTES)
+    return b"".join(pieces)
 
 
 def decode_object(place: str, name: str, data: bytes) -> KernelPack:

@@ -9,7 +9,7 @@ from kernel_cache.errors import DamagedError, KernelCacheError
 from kernel_cache.forks import PerProcess, at_worker_exit
 from kernel_cache.store.clock import Clock, attempts
 from kernel_cache.store.delayed import Delayed
-from kernel_cache.store.formats.job_list import MOST_USES, Use, list_name, merged_list, parse_uses
+from kernel_cache.store.formats.job_list import MOST_USES, Use, is_list, list_name, merged_list, parse_uses
 from kernel_cache.store.formats.kpack import can_travel
 from kernel_cache.store.remote_chain import RemoteChain
 from kernel_cache.store.remotes.connection import Connection
@@ -81,7 +81,10 @@ class Recorder:
             if len(holders) == 1:  # it has died, and its lease would make every later process wait too
                 token = holders.pop()
         try:
-            text = merged_list(read_list(connection, name), uses, self._today())
+            old = connection.call_briefly(lambda remote: remote.get(name))
+            if not is_list(old or b""):
+                raise KernelCacheError(f"{connection.url}/{name}: is not a job's list, so it is not overwritten")
+            text = merged_list(parse_uses(old), uses, self._today())
             connection.call_briefly(lambda remote: remote.put(name, text, replace=True))
         finally:
             if has_leases:

@@ -2,20 +2,22 @@
 
 import errno
 import os
+import re
 from contextlib import suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError, UntrustedError
-from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
+from kernel_cache.pack.files import MAX_JSON_BYTES, read_start
 from kernel_cache.pack.fresh import is_surely_there, is_there, refresh_folder_of
-from kernel_cache.pack.info import info_path, read_info_bytes
+from kernel_cache.pack.names import FILES_SUFFIX
 from kernel_cache.pack.pack import KernelPack, read_pack
 from kernel_cache.store.clock import attempts
 from kernel_cache.store.formats.signatures import adds_signature
 from kernel_cache.store.local.directory import Directory, delete_files, stored_size
-from kernel_cache.store.local.entry_files import entry_files, size_on_disk
+from kernel_cache.store.local.entry_files import entry_files, guess_entry_files, size_on_disk
 from kernel_cache.store.local.leftovers import discard_drafts, drafts, is_draft_of_orphan
+from kernel_cache.store.local.ownership import first_in_the_way, is_stamped
 from kernel_cache.store.put import NameTakenError, Placed, Put, TooLargeError
 
 if TYPE_CHECKING:
@@ -59,10 +61,12 @@ def place(directory: Directory, put: Put, max_size: float, trust: "Trust | None"
                 occupant = _Occupant.BROKEN
             elif _stands(occupant, put, trust):
                 return Placed(occupant)
-        elif occupant is _Occupant.ORPHAN:
-            if _await_publisher(directory, base, put.pack.suffix):
-                continue
-            _check_orphan_may_go(directory, put, base + put.pack.suffix)
+        elif occupant is _Occupant.ORPHAN and _await_publisher(directory, base, put.pack.suffix):
+            continue
+        if put.digest is None and not put.replace:  # or the name holds a key's hash, or the caller asked for this
+            is_damaged = occupant is _Occupant.BROKEN
+            check_nothing_is_lost(directory, put.name, put.pack, _info_for(put, base), is_damaged=is_damaged)
+        if occupant is _Occupant.ORPHAN:
             discard_drafts(directory, put.name)  # if its writer is only stopped, it must not finish
         if placed := _publish(directory, put, occupant, max_size):
             return placed
@@ -73,8 +77,6 @@ def _publish(directory: Directory, put: Put, occupant: KernelPack | _Occupant, m
     """Write the pack in place of the occupant. Return None if another writer was quicker."""
     base = directory.base(put.name)
     pack, info = put.sealed(base + ".json"), _info_for(put, base)
-    if info is not None and occupant is _Occupant.NOTHING:
-        _check_info_may_go(directory, put, base + ".json", info)
     # What `save_info` wrote becomes part of the entry now.
     saved_info = size_on_disk([base + ".info"]) if info is None and isinstance(occupant, _Occupant) else 0
     _check_size(put, stored_size(pack, info) + saved_info, max_size)
@@ -96,7 +98,7 @@ def _look(directory: Directory, put: Put) -> KernelPack | _Occupant:
     except DamagedError:
         return _Occupant.BROKEN
     except NotAKernelError:
-        if put.digest is not None or (directory.is_ours() and os.path.lexists(base + put.pack.suffix)):
+        if put.digest is not None or (directory.is_ours() and is_stamped(base + put.pack.suffix)):
             return _Occupant.BROKEN
         raise NameTakenError(f"{base}.json: is not a kernel's JSON, so it is not overwritten", False) from None
     except OSError as error:
@@ -107,7 +109,7 @@ def _look(directory: Directory, put: Put) -> KernelPack | _Occupant:
 
 def _stands(present: KernelPack, put: Put, trust: "Trust | None") -> bool:
     """Whether a good entry stays and is the answer."""
-    if put.replace:
+    if put.replace or (put.is_recached and present.is_sealed):
         return False
     try:
         if trust is not None:
@@ -156,21 +158,46 @@ def _await_publisher(directory: Directory, base: str, suffix: str) -> bool:
     return is_surely_there(base + ".json")
 
 
-def _check_orphan_may_go(directory: Directory, put: Put, path: str) -> None:
-    if put.owns_name or put.replace or directory.is_ours():
-        return
-    if any(name == put.name and is_draft_of_orphan(directory, name, draft) for name, draft in drafts(directory)):
-        return
-    with suppress(DamagedError):
-        if read_file(path, MAX_BINARY_BYTES) == put.pack.binary:
-            return
-    raise NameTakenError(f"{path}: is there already, with other bytes and no JSON")
+def check_nothing_is_lost(
+    directory: Directory, name: str, pack: KernelPack, info: bytes | None, *, is_damaged: bool
+) -> None:
+    """Raise NameTakenError if storing the pack would overwrite a file that is no part of a kernel of this name.
+
+    `is_damaged` says that a JSON of the name is there, and that a reader took it for a damaged kernel's.
+    """
+    base = directory.base(name)
+    if is_damaged and not _is_known_to_be_a_kernel(directory, base):
+        raise NameTakenError(f"{base}.json: is not known to be a kernel's JSON, so it is not overwritten")
+    files = {f"{base}{FILES_SUFFIX}/{label}": data for label, data in pack.files.items()}
+    files[base + pack.suffix] = pack.binary
+    if info is not None:
+        files[base + ".info"] = info
+    # Listing the drafts takes time, so that is left until some file is in the way.
+    if first_in_the_way(files, ()) and (path := first_in_the_way(files, _files_of_old_kernel(directory, name))):
+        raise NameTakenError(f"{path}: is there already, with other bytes and no JSON that lists it")
 
 
-def _check_info_may_go(directory: Directory, put: Put, json_path: str, info: bytes) -> None:
-    is_free = put.owns_name or put.replace or read_info_bytes(json_path) in (None, info)
-    if not is_free and not directory.is_ours():
-        raise NameTakenError(f"{info_path(json_path)}: is there already, with other bytes and no JSON")
+def _is_known_to_be_a_kernel(directory: Directory, base: str) -> bool:
+    """A reader takes almost any broken JSON beside a binary for damage. Overwriting both needs more evidence."""
+    with suppress(OSError):  # which a bad sector gives
+        start = read_start(base + ".json", MAX_JSON_BYTES).replace(b"\0", b"")
+        if re.search(rb'"(kernelName|kernelList|binFileName|binFileSuffix|blockIdx\.x)"\s*:', start):
+            return True
+        if start.strip():
+            return any(map(is_stamped, guess_entry_files(base, base + ".json").paths))
+    # A power cut leaves a JSON empty, or full of zeros.
+    return directory.is_ours() or any(map(is_stamped, guess_entry_files(base, base + ".json").paths))
+
+
+def _files_of_old_kernel(directory: Directory, name: str) -> list[str]:
+    """Return the files that the name's JSON lists, or else the JSON that a dead writer has left as a draft."""
+    base = directory.base(name)
+    left = [draft for other, draft in drafts(directory) if other == name and is_draft_of_orphan(directory, name, draft)]
+    paths: list[str] = []
+    for json_path in (*left, base + ".json"):  # in this order, since a live writer renames the one to the other
+        with suppress(OSError, NotAKernelError):
+            paths += entry_files(base, json_path).paths
+    return paths
 
 
 def _info_for(put: Put, base: str) -> bytes | None:

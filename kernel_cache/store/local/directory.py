@@ -12,7 +12,7 @@ Removing:
   3. delete the renamed JSON.
 
 Either way a writer that dies leaves a JSON under `.kcache/tmp`, which tells `sweep` what else it left.
-Every method may raise OSError; the callers decide what that means.
+Every method may raise OSError, and `publish` a TooLargeError; the callers decide what that means.
 """
 
 import errno
@@ -29,8 +29,10 @@ from kernel_cache.errors import DamagedError, NotAKernelError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
 from kernel_cache.pack.fresh import link_unless_taken, refresh
 from kernel_cache.pack.names import FILES_SUFFIX, MAX_NAME_BYTES
-from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.pack import KernelPack, why_past_limit
 from kernel_cache.store.clock import Clock
+from kernel_cache.store.local.ownership import stamp
+from kernel_cache.store.put import TooLargeError, key_of
 from kernel_cache.store.settings import SETTINGS_FILE, Settings
 from kernel_cache.store.state_folder import STATE_FOLDER, share_like
 
@@ -140,9 +142,10 @@ class Directory:
                 self.make_folder(os.path.dirname(path))
         return make()
 
-    def write_file(self, relative_path: str, data: bytes) -> None:
+    def write_file(self, relative_path: str, data: bytes, *, is_stamped: bool = False) -> None:
         """Create or replace one file in one step."""
-        with self._drafts(relative_path.removeprefix(STATE_FOLDER + "/").replace("/", "-")[-MAX_NAME_BYTES:]) as drafts:
+        name = relative_path.removeprefix(STATE_FOLDER + "/").replace("/", "-")[-MAX_NAME_BYTES:]
+        with self._drafts(name, is_stamped) as drafts:
             self._rename(drafts.write("tmp", data), self.base(relative_path))
 
     def publish(self, name: str, pack: KernelPack, info: bytes | None, *, replace: bool) -> tuple[int, int] | None:
@@ -150,8 +153,10 @@ class Directory:
 
         Returns the change in the cache's bytes and entries, or None if another writer's binary is in place.
         """
+        if reason := why_past_limit(pack):
+            raise TooLargeError(reason)
         base = self.base(name)
-        with self._drafts(name) as drafts:
+        with self._drafts(name, is_stamped=key_of(name, pack) is None) as drafts:
             binary = drafts.write("bin", pack.binary)
             moves = [
                 (drafts.write(str(index), data), f"{base}{FILES_SUFFIX}/{label}")
@@ -243,14 +248,15 @@ class Directory:
             os.lstat(source)
             self.in_its_folder(path, lambda: os.rename(source, path))
 
-    def _drafts(self, name: str) -> "_Drafts":
-        return _Drafts(self, f"{self.temporary_folder}/{name}.{_unique()}")
+    def _drafts(self, name: str, is_stamped: bool = False) -> "_Drafts":
+        return _Drafts(self, f"{self.temporary_folder}/{name}.{_unique()}", is_stamped)
 
 
 class _Drafts(Closing):
     """The temporary files of one change, named `NAME.RANDOM.ROLE`."""
 
-    def __init__(self, directory: Directory, prefix: str) -> None:
+    def __init__(self, directory: Directory, prefix: str, is_stamped: bool) -> None:
+        self._is_stamped = is_stamped
         self._directory = directory
         self._prefix = prefix
         self._paths: list[str] = []
@@ -265,6 +271,8 @@ class _Drafts(Closing):
             _write_new(path, data)
         except FileNotFoundError:
             self._directory.in_its_folder(path, lambda: _write_new(path, data))
+        if self._is_stamped:
+            stamp(path, data)
         return path
 
     def forget(self, *moved: str) -> None:

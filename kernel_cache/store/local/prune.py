@@ -11,7 +11,7 @@ from math import inf
 from operator import attrgetter
 from typing import Self, TypeVar
 
-from kernel_cache.errors import DamagedError, KernelCacheError, describe
+from kernel_cache.errors import DamagedError, KernelCacheError, blaming, describe
 from kernel_cache.pack.fresh import is_surely_there
 from kernel_cache.pack.info import has_our_info
 from kernel_cache.pack.names import BINARY_SUFFIXES
@@ -24,7 +24,7 @@ from kernel_cache.store.local.inventory import Item, list_cache, remove_if_dead,
 from kernel_cache.store.local.leftovers import GRACE_SECONDS, sweep
 from kernel_cache.store.local.locks import EntryLock
 from kernel_cache.store.trees.listing import Listing
-from kernel_cache.units import parse_bound, parse_count, parse_duration, parse_size
+from kernel_cache.units import parse_age, parse_bound, parse_count, parse_size_to_keep
 
 _Entry = TypeVar("_Entry")
 
@@ -52,9 +52,14 @@ class PruneRules:
         dry_run: bool,
         among: Iterable[str] | None,
     ) -> Self:
-        size, entries = parse_bound(max_size, parse_size), parse_bound(max_entries, parse_count)
+        with blaming("max_size"):
+            size = parse_bound(max_size, parse_size_to_keep)
+        with blaming("max_entries"):
+            entries = parse_bound(max_entries, parse_count)
+        with blaming("max_age"):
+            age = parse_bound(max_age, parse_age)
         names = None if among is None else {among} if isinstance(among, str) else set(among)
-        return cls(size, entries, parse_bound(max_age, parse_duration), damaged, force, dry_run, names)
+        return cls(size, entries, age, damaged, force, dry_run, names)
 
     def covers(self, name: str) -> bool:
         return self.among is None or name in self.among
