@@ -1,31 +1,49 @@
-"""torch.compile: its FX and AOTAutograd graphs, and its autotune results. `torch_cpp.py` has its C++.
+"""torch.compile's FX and AOTAutograd graphs. `torch_cpp.py` has its C++, and `torch_triton.py` its GPU kernels.
+
+Only a key that `torch_keys.py` has completed is looked up or stored. Under any other, torch goes on as it does on a
+machine with empty caches.
 
 torch keeps several graphs under one key, each with guards that say which shapes it fits. They are numbered here. torch
 reads them in order until one fits, and a new graph takes the first free number.
 """
 
-import dataclasses
 import itertools
 import os
 import pickle
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from kernel_cache import KernelCacheError, KernelKey, KernelPack, RuntimeCache
+from kernel_cache import KernelCacheError, KernelKey, KernelPack, RuntimeCache, UncacheableError
+from kernel_cache.errors import printable
 from kernel_cache.integrations.torch_cpp import HOOK, hook_libraries
+from kernel_cache.integrations.torch_keys import autograd_digest, graph_digest
+from kernel_cache.log import logger
 
 Candidate = tuple[Any, bytes, bool]  # a graph, its pickle, and whether it is local
+Keyed = tuple[str, list[str]]  # torch's key, and the lines that describe it
 
 # Only such a graph depends on the processor, so a fleet of GPUs shares the others whatever its CPUs are.
 _CPU_CODE = (b"cpp_fused", b"cpp_pybinding", b"CppWrapperCodeCache", b"ops.mkl")
 _MOST_VARIANTS = 64
-# The Triton adapter looks for a file of this name. Importing the name from there would import Triton.
-_UNPACKED_MARK = "kcache-unpacked"
+# In a completed key, this stands between torch's part and ours.
+_COMPLETED = "_kcache_"
+
+
+class _Compile(threading.local):
+    """What one hook has learnt of this thread's compile, for another that runs later in it."""
+
+    inner_compile: Any = None  # the function that the program has given `compile_fx`, if any
+    why_not_shared = "its key is the program's own"  # for the last FX graph whose key was not completed
+    names_own_files = False  # the graph that is being saved
+
 
 _cache = RuntimeCache("torch")
+_compile = _Compile()
 # The variant that each thread last looked at. If torch goes on to compile, that one was missing or of no use.
 _last_looked: dict[tuple[int, str], KernelKey] = {}
 # The keys that the program itself has put in torch's folder, with `load_cache_artifacts`.
@@ -33,28 +51,70 @@ _loaded_by_program: set[str] = set()
 
 
 def hook_code_caches(codecache: Any) -> None:
+    HOOK.replace(codecache, "compiled_fx_graph_hash", "gm example_inputs fx_kwargs inputs_to_check", _graph_key)
     HOOK.replace(codecache.GuardedCache, "iterate_over_candidates", "cls local remote_cache key", _candidates)
     HOOK.replace(codecache.FxGraphCache, "_write_to_local_cache", "key content", partial(_save, "graph"))
+    HOOK.replace(codecache.InductorCacheArtifact, "populate_cache", "self", _note_loaded)
     HOOK.replace(codecache, "torch_key", "", partial(_hash_of_torch, {}))
     hook_libraries(codecache)
 
 
 def hook_autograd_cache(module: Any) -> None:
+    HOOK.replace(module, "autograd_cache_key", None, _autograd_key)
     HOOK.replace(module.AOTAutogradCache, "_write_to_local_cache", "key content", partial(_save, "autograd"))
+    HOOK.replace(module.AOTAutogradCacheArtifact, "populate_cache", "self", _note_loaded)
 
 
-def hook_autotune_results(module: Any) -> None:
-    HOOK.replace(module.LocalAutotuneCache, "_backend_get", "self key", _load_best_config)
-    HOOK.replace(module.LocalAutotuneCache, "_backend_put", "self key data", _save_best_config)
-
-
-def hook_triton_bundler(module: Any) -> None:
-    mark = module.TritonKernelArtifact(_UNPACKED_MARK, b"")
-    HOOK.replace(module.TritonBundler, "read_and_emit", "bundle", partial(_unpack_with_mark, mark))
+def hook_compiled_graphs(module: Any) -> None:
+    HOOK.replace(module.CompiledFxGraph, "prepare_for_serialization", "self", _prepare_for_other_nodes)
+    HOOK.replace(module.CompiledFxGraph, "write_to_disk", "self", _write_code)
 
 
 def hook_compiles(compile_fx: Any) -> None:
+    HOOK.replace(compile_fx, "compile_fx", None, _note_inner_compile)
     HOOK.replace(compile_fx, "fx_codegen_and_compile", None, _count_what_is_not_cached)
+
+
+def _graph_key(original: Any, gm: Any, example_inputs: Any, *more: Any, **options: Any) -> Keyed:
+    key, lines = original(gm, example_inputs, *more, **options)
+    if key in _loaded_by_program:
+        return key, lines
+    try:
+        return key + _COMPLETED + graph_digest(gm, example_inputs), lines
+    except UncacheableError as reason:
+        _compile.why_not_shared = str(reason)
+        return key, lines
+
+
+def _autograd_key(original: Any, mod: Any, example_inputs: Any, config: Any, *more: Any, **options: Any) -> Keyed:
+    key, lines = original(mod, example_inputs, config, *more, **options)
+    if key in _loaded_by_program:
+        return key, lines
+    try:
+        digest = autograd_digest(mod, example_inputs, config.decompositions, _compile.inner_compile)
+    except UncacheableError as reason:
+        logger().info("kcache: a torch graph is traced on each node, because %s", printable(str(reason)))
+        return key, lines
+    return key + _COMPLETED + digest, lines
+
+
+def _is_shared(key: str) -> bool:
+    """Nobody knows which processor a graph is for that the program has loaded."""
+    return _COMPLETED in key and key not in _loaded_by_program
+
+
+def _note_inner_compile(original: Any, *arguments: Any, **options: Any) -> Any:
+    outer = _compile.inner_compile
+    _compile.inner_compile = [outer, arguments[2:3], options.get("inner_compile")]
+    try:
+        return original(*arguments, **options)
+    finally:
+        _compile.inner_compile = outer
+
+
+def _note_loaded(original: Any, self: Any) -> None:
+    _loaded_by_program.add(self.key)
+    original(self)
 
 
 def _count_what_is_not_cached(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -62,13 +122,35 @@ def _count_what_is_not_cached(original: Any, *arguments: Any, **options: Any) ->
     lookup = (compiler and compiler.f_locals["cache_info"]) or {}
     if lookup.get("cache_state") != "miss":
         _cache.uncacheable("a torch graph", str(lookup.get("cache_bypass_reason", "torch's graph cache is off")))
+    elif lookup["key"] in _loaded_by_program:
+        _cache.uncacheable("a torch graph", "the program has loaded its own entries for it, and none fits")
+    elif not _is_shared(lookup["key"]):
+        _cache.uncacheable("a torch graph", _compile.why_not_shared)
     return original(*arguments, **options)
 
 
-def _unpack_with_mark(mark: Any, original: Any, bundle: Any) -> Any:
-    """Unpack a graph's Triton kernels, each with one more file, by which the Triton adapter knows them."""
-    kernels = [dataclasses.replace(each, artifacts=[*each.artifacts, mark]) for each in bundle.kernel_artifacts]
-    return original(dataclasses.replace(bundle, kernel_artifacts=kernels))
+def _prepare_for_other_nodes(original: Any, self: Any) -> None:
+    """torch calls this on the copy of a graph that it is about to save."""
+    from torch._inductor.runtime.runtime_utils import cache_dir  # noqa: PLC0415 (torch is still importing when we are)
+
+    original(self)
+    # This script for a bug report has the values of many variables, such as DYNAMODB_PASSWORD.
+    self.runnable_graph_str = ""
+    # Code may name a binary in Inductor's folder or in Triton's, which is not in the entry.
+    code = re.sub(r"(?m)^\s*(#|//) .*", "", self.source_code)
+    folders = [cache_dir(), os.environ.get("TRITON_CACHE_DIR")]
+    if any(os.path.join(folder, "") in code for folder in folders if folder):
+        _compile.names_own_files = True
+
+
+def _write_code(original: Any, self: Any) -> str:
+    """torch would run whatever file has the name of the graph's code."""
+    from torch._inductor.codecache import write_atomic  # noqa: PLC0415 (as above)
+
+    path: str = original(self)
+    if Path(path).read_bytes() != self.source_code.encode():
+        write_atomic(path, self.source_code.encode())
+    return path
 
 
 def _candidates(original: Any, cls: Any, local: bool, remote_cache: Any, key: str) -> Iterator[Candidate]:
@@ -78,7 +160,9 @@ def _candidates(original: Any, cls: Any, local: bool, remote_cache: Any, key: st
         lambda frame: frame.f_code.co_filename.endswith("/standalone_compile.py") and "load" in frame.f_code.co_name
     )
     of_torch = original(cls, local and (key in _loaded_by_program or is_loading is not None), remote_cache, key)
-    return itertools.chain(of_torch, _our_candidates(original, cls, kind, key) if local else ())
+    if not local or not _is_shared(key):
+        return iter(of_torch)
+    return itertools.chain(of_torch, _our_candidates(original, cls, kind, key))
 
 
 def _our_candidates(original: Any, cls: Any, kind: str, key: str) -> Iterator[Candidate]:
@@ -109,16 +193,27 @@ def _get(kind: str, variant: KernelKey) -> KernelPack | None:
 
 
 def _save(kind: str, original: Callable[[str, bytes], None], key: str, content: bytes) -> None:
-    if HOOK.caller(lambda frame: frame.f_code.co_name == "populate_cache"):
-        _loaded_by_program.add(key)  # nobody knows which processor it is for, so it is not shared
-        return original(key, content)
-    # A backward pass may be compiled by another thread than the one that looked.
-    lookers = [looker for looker in list(_last_looked) if looker[1] == key]
-    looker = min(lookers, key=lambda each: each[0] != threading.get_ident(), default=None)
-    variant = _last_looked.pop(looker) if looker else _variant(kind, key, 0)
+    names_own_files = _compile.names_own_files
+    _compile.names_own_files = False
+    if not _is_shared(key):
+        original(key, content)
+        return
+    variant = _variant_to_save(kind, key)
+    if names_own_files:
+        _cache.skip(variant)
+        logger().warning("kcache: a torch graph: is not cached, because its code names files in this node's folders")
+        return
     metadata = {"isa": _instruction_set()} if any(mark in content for mark in _CPU_CODE) else {}
     _cache.put(variant, KernelPack.create(variant.label, content, ".bin", metadata), target=_target())
-    return None
+
+
+def _variant_to_save(kind: str, key: str) -> KernelKey:
+    lookers = [looker for looker in list(_last_looked) if looker[1] == key]
+    if (threading.get_ident(), key) in lookers:
+        return _last_looked.pop((threading.get_ident(), key))
+    if lookers:  # a backward pass may be compiled by another thread than the one that looked
+        return _last_looked.pop(lookers[0])
+    return _variant(kind, key, 0)
 
 
 def _target() -> str:
@@ -146,21 +241,3 @@ def _hash_of_torch(known: dict[str, str], original: Callable[[], bytes]) -> byte
         folder = os.path.dirname(str(sys.modules["torch"].__file__))
         known["hash"] = _cache.remembered("torch_key", folder, lambda: original().hex())
     return bytes.fromhex(known["hash"])
-
-
-def _load_best_config(original: Any, self: Any, key: str) -> bytes | None:
-    if pack := _cache.get(_best_config_key(key)):
-        return pack.binary
-    if data := original(self, key):
-        _cache.put(_best_config_key(key), data)
-    return bytes(data) if data else None
-
-
-def _save_best_config(original: Any, self: Any, key: str, data: bytes) -> None:
-    original(self, key, data)
-    _cache.put(_best_config_key(key), data, seconds=0)
-
-
-def _best_config_key(path: str) -> KernelKey:
-    """The file's name is a hash of torch and of the kernel's text, which has the GPU's properties."""
-    return _cache.key("torch_autotune", {"torch": os.path.basename(path)})

@@ -1,6 +1,6 @@
 """torch.compile's C++: its libraries, its probes of the instruction set, and its precompiled header.
 
-torch's own keys for these hold absolute paths and leave out the compiler, so they are made here.
+torch's own keys for these hold absolute paths, and leave out the compiler and the headers, so they are made here.
 """
 
 import os
@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from kernel_cache import RuntimeCache, RuntimeHook, describe_cpu, host_target
+from kernel_cache.compiler.flags import with_previous
 
-HOOK = RuntimeHook("torch", oldest="2.13", newest="2.14")
+HOOK = RuntimeHook("torch", oldest="2.11", newest="2.16")
 _VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS")
 
 _STARTED = time.time()
@@ -60,6 +61,7 @@ def _build(original: Any, lock_path: str, cpp_builders: Sequence[Any]) -> None:
 def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None:
     words = shlex.split(builder.get_command_line())
     fields = _toolchain(words[0]) | {"command": [_portable(word, str(target)) for word in words[1:]]}
+    fields["headers"] = _headers_of(words, str(target))
     if any("=native" in word for word in words):
         fields["cpu"] = describe_cpu()
     with _cache.cache.reserve(_cache.key("torch_cpp", fields)) as reservation:
@@ -73,6 +75,23 @@ def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None
             reservation.store(_cache.pack("torch_cpp", {f"kernel{target.suffix}": target.read_bytes()}))
         else:
             _codecache().write_atomic(str(target), reservation.pack.binary, make_dirs=True)
+
+
+def _headers_of(command: list[str], target: str) -> list[str]:
+    """Return a hash of what each of the command's sources includes."""
+    from kernel_cache.compiler.preprocess import hash_of_headers  # noqa: PLC0415 (a job on a GPU may need no C++)
+
+    sources = [word for word in command if word.endswith(".cpp")]
+    flags, forced_headers = [], []
+    for word, before in with_previous(command[1:]):
+        # A precompiled header has a name in this node's folder, so its text is put before the source instead.
+        if before in ("-include", "-include-pch") and word in _precompilers:
+            flags.pop()
+            forced_headers.append(Path(word).read_bytes())
+        elif word not in (*sources, "-o", target, "-c"):
+            flags.append(word)
+    texts = [b"\n".join([*forced_headers, Path(source).read_bytes()]) for source in sources]
+    return [hash_of_headers("torch_headers", command[0], flags, text, _cache.cache, "torch") for text in texts]
 
 
 def _portable(word: str, target: str) -> str:
@@ -110,7 +129,6 @@ def _probe(original: Any, self: Any, code: str) -> bool:
 
 
 def _toolchain(compiler: str) -> dict[str, Any]:
-    """torch's hash of itself stands for its headers, and the compiler's version for the system's."""
     torch = sys.modules["torch"]
     return {
         "torch": [str(torch.__version__), torch.version.git_version, _codecache().torch_key()],

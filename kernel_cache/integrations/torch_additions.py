@@ -1,0 +1,213 @@
+"""Code that a program or a library has added to torch's compiler. torch's keys know only torch's own files.
+
+Whatever was added, it must be reachable from a module of the compiler, so those modules are searched for code from
+elsewhere. There are two kinds:
+
+  registered   a lowering, a decomposition, a pattern or a pass, in one of torch's tables or settings. It is written
+               to shape graphs, from anything that it can read, so a graph that it may shape is not shared.
+  replaced     a function or a class in the place of one of torch's. That is another torch, so it counts by its code.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from kernel_cache import UncacheableError
+
+# The namespaces of the operators that torch itself defines, traces and lowers.
+OWN_OPERATORS = ("aten", "prims")
+# torch, what its compiler imports, and our own hooks.
+_OWN_PACKAGES = {
+    *("torch", "torchgen", "functorch", "triton", "sympy", "mpmath", "numpy", "networkx", "jinja2", "optree"),
+    *("filelock", "tabulate", "tqdm", "typing_extensions", "kernel_cache", *sys.stdlib_module_names),
+}
+# torch runs this pass before it makes a key, unless the pass has a `uuid` to put in the key.
+_SETTINGS_BEFORE_THE_KEY = ("pre_grad_custom_pass",)
+
+# torch has about 15,000 functions. One that held nothing from elsewhere is not searched again for the next graph.
+_searched_functions: dict[int, object] = {}
+
+
+class Additions:
+    """Searches for code from elsewhere that could shape a graph, which has these `operators` by name.
+
+    Each method raises UncacheableError for registered code. `replaced` describes the replacements, by their places.
+    """
+
+    def __init__(self, operators: Collection[str]) -> None:
+        self.replaced: dict[str, list[object]] = {}
+        self._operators = operators
+        self._seen: dict[int, object] = {}  # with the objects, so that no id is used again
+
+    def search_modules(self, packages: tuple[str, ...]) -> None:
+        """Search the modules that are loaded, among these and under them."""
+        inside = tuple(f"{package}." for package in packages)
+        for name, module in list(sys.modules.items()):
+            if module is None or not (name in packages or name.startswith(inside)):
+                continue
+            if hasattr(type(module), "save_config"):
+                self._search_settings(name, module)
+            else:
+                self._search_attributes(name, module)
+        _searched_functions.update((at, each) for at, each in self._seen.items() if type(each) is FunctionType)
+
+    def search(self, place: str, value: Any) -> None:
+        """Search a table, or a function of torch's, which may wrap one from elsewhere."""
+        pending = [value]
+        while pending:
+            value = pending.pop()
+            find_parts = _parts_finder(type(value))
+            if find_parts is None or id(value) in _searched_functions or id(value) in self._seen:
+                continue
+            self._seen[id(value)] = value
+            if callable(value) and is_from_elsewhere(value):
+                raise UncacheableError(f"{_name_of(value)} is in {place}, and torch's key does not cover it")
+            if isinstance(value, dict):
+                entries = [each for each in list(value.items()) if id(each[1]) not in _searched_functions]
+                pending += [entry for key, entry in entries if self._may_apply(key)]
+            else:
+                pending += find_parts(value)
+
+    def _search_attributes(self, place: str, owner: Any) -> None:
+        for name, value in list(vars(owner).items()):
+            if id(value) in _searched_functions or _parts_finder(type(value)) is None:
+                continue
+            if isinstance(value, (staticmethod, classmethod)):
+                value = value.__func__
+            if callable(value) and is_from_elsewhere(value):
+                self.replaced[f"{place}.{name}"] = list(_describe(value, None, {}))
+            elif not isinstance(value, type):
+                self.search(f"{place}.{name}", value)
+            elif value.__module__ == place:  # any other class is searched with its own module
+                self._search_attributes(f"{place}.{name}", value)
+
+    def _search_settings(self, place: str, settings: Any) -> None:
+        """torch's key holds a function only by its name. An object with a `uuid` is the program's own key."""
+        for name, setting in settings_in(settings):
+            values = setting if isinstance(setting, (list, tuple)) else [setting]
+            if name not in _SETTINGS_BEFORE_THE_KEY:
+                self.search(f"{place}.{name}", [value for value in values if not hasattr(value, "uuid")])
+
+    def _may_apply(self, key: Any) -> bool:
+        """An entry for another library's operator shapes only the graphs that have that operator."""
+        if isinstance(key, tuple) and key:  # a pattern is filed under the kind of its node, and then its operator
+            key = key[-1]
+        name = operator_name(key)
+        return name is None or name in self._operators or name.partition("::")[0] in OWN_OPERATORS
+
+
+def settings_in(config: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the names and values in one of torch's `config` modules. To read a deprecated one would warn."""
+    for name, entry in vars(config)["_config"].items():
+        if not getattr(entry, "deprecated", False):
+            yield name, getattr(config, name)
+
+
+def operator_name(value: Any) -> str | None:
+    """Return a name such as `aten::add` for an operator or for one of its overloads, and None for anything else."""
+    operators = sys.modules["torch._ops"]
+    if isinstance(value, operators.OpOverload):
+        value = value.overloadpacket
+    if isinstance(value, operators.OpOverloadPacket):
+        return str(vars(value)["_qualified_op_name"])
+    return None
+
+
+def is_from_elsewhere(value: Any) -> bool:
+    """Whether a function, a class, or the class of an object was defined outside torch and what it imports."""
+    if not isinstance(value, FunctionType):
+        return not _is_own(value.__module__ if isinstance(value, type) else type(value).__module__)
+    # A wrapper takes on the `__module__` of what it wraps, but keeps its own globals.
+    module = value.__globals__.get("__name__", "")
+    if _is_own(module):
+        return False
+    # What `namedtuple` and its like generate has neither a file nor a module.
+    return module in sys.modules or not value.__code__.co_filename.startswith("<")
+
+
+@functools.cache
+def _is_own(module: object) -> bool:
+    return str(module).partition(".")[0] in _OWN_PACKAGES
+
+
+@functools.cache
+def _parts_finder(kind: type) -> Callable[[Any], Iterable[Any]] | None:
+    """Return the function that lists what an object of this kind holds, or None if it can lead to no code."""
+    if issubclass(kind, (dict, list, tuple)):
+        return list
+    if issubclass(kind, FunctionType):
+        return _closure_of
+    if issubclass(kind, (MethodType, staticmethod, classmethod)):
+        return lambda method: [method.__func__]
+    if issubclass(kind, functools.partial):
+        return lambda partial: [partial.func, partial.args, partial.keywords]
+    if kind.__module__ == "torch._inductor.pattern_matcher" and kind.__name__.endswith(("Pass", "Entry")):
+        return lambda patterns: vars(patterns).values()
+    if kind.__module__ == "torch._ops" and kind.__name__ == "OpOverload":
+        return lambda operator: operator.py_kernels.values() if operator.namespace in OWN_OPERATORS else []
+    if any("__call__" in vars(base) for base in kind.__mro__):
+        return lambda _callable: []
+    return None
+
+
+def _closure_of(function: FunctionType) -> list[Any]:
+    values = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # a variable that was never set
+            continue
+    return values
+
+
+def _name_of(value: Any) -> str:
+    named = value if isinstance(value, (type, FunctionType)) else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _describe(value: Any, names: Collection[str] | None, seen: dict[object, object]) -> Iterator[object]:
+    """Yield a replacement's code, and the values that it names. Of an object, only the attributes in `names` count."""
+    if (id(value), names) in seen:
+        return
+    seen[id(value), names] = value
+    if isinstance(value, str):
+        yield value, os.environ.get(value) if value.isidentifier() else None
+    elif isinstance(value, CodeType):
+        yield value.co_code, value.co_names, list(_describe(value.co_consts, names, seen))
+    elif isinstance(value, (set, frozenset)):
+        yield sorted(map(repr, value))
+    elif isinstance(value, (dict, list, tuple)):
+        items = value.items() if isinstance(value, dict) else value
+        yield [list(_describe(item, names, seen)) for item in items]
+    elif isinstance(value, FunctionType) and is_from_elsewhere(value):
+        used = tuple(_names_in(value.__code__))
+        read = [value.__globals__.get(name) for name in used]
+        yield from _describe([value.__code__, value.__kwdefaults__, _closure_of(value), read], used, seen)
+    elif isinstance(value, (MethodType, staticmethod, classmethod, functools.partial)):
+        yield from _describe([getattr(value, "__self__", None), *_parts_of(value)], names, seen)
+    elif is_from_elsewhere(value) or (isinstance(value, ModuleType) and not _is_own(value.__name__)):
+        attributes = getattr(value, "__dict__", {})
+        used_attributes = {name: each for name, each in attributes.items() if names is None or name in names}
+        bases = value.__bases__ if isinstance(value, type) else type(value)
+        yield from _describe([used_attributes, bases], names, seen)
+    elif isinstance(value, ModuleType):
+        yield value.__name__
+    elif isinstance(value, FunctionType):
+        yield _name_of(value)
+    else:
+        yield repr(value).partition(" at 0x")[0]
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    find_parts = _parts_finder(type(value))
+    return find_parts(value) if find_parts else []
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
