@@ -12,6 +12,7 @@ from kernel_cache.graph.steps import GraphSteps, Kernels
 from kernel_cache.manager import KernelManager
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.runtime.context import DeviceContext
+from kernel_cache.runtime.dlpack import check_torch_memory
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.options import items
 
@@ -30,6 +31,10 @@ class KernelGraph(Parts):
 
     def add_constant(self, name: str, array: Any, format: str = "ND") -> str:
         """A host array that is copied to the device once, as it is when the graph is prepared."""
+        try:
+            check_torch_memory(array)
+        except ArgumentError as error:
+            raise ArgumentError(f"the constant {name!r} {error}") from None
         array = np.asarray(array)
         self._define({name: TensorType.of(array.dtype, array.shape, format)})
         self.constants[name] = array

@@ -13,7 +13,9 @@ from kernel_cache.pack.dtypes import INTEGER_RANGES
 from kernel_cache.pack.signature import Signature
 from kernel_cache.pack.sizes import learn
 from kernel_cache.pack.value_types import parse_value_type
+from kernel_cache.runtime.dlpack import check_torch_memory
 from kernel_cache.runtime.frameworks import HOST, torch_device
+from kernel_cache.runtime.launch.staging import naming
 
 _NAMESPACE = "kcache"
 
@@ -94,7 +96,11 @@ def _empty_outputs(signature: Signature, values: tuple[Any, ...], own_device: st
 
 def _laid_out(argument: Argument, value: Any) -> Any:
     """Inductor is free to choose an input's strides, and torch's own operators take any."""
-    return value.contiguous() if argument.direction == "in" and len(argument.free_axes) < len(argument.shape) else value
+    if argument.direction != "in" or len(argument.free_axes) == len(argument.shape) or value.is_contiguous():
+        return value
+    with naming(argument):  # torch would copy from a storage that has gone
+        check_torch_memory(value)
+    return value.contiguous()
 
 
 def _take_as_data(ctx: Any, inputs: object, output: Any) -> None:  # torch passes these by their names

@@ -131,6 +131,7 @@ def view_of(context: Device, array: Any, stream: Any, dlpack_stream: int | None)
         return DeviceView(array, array.address.addr, array.shape, array.dtype.name)
     if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
         return None
+    dlpack.check_torch_memory(array)  # before its device is asked for, since a meta tensor has none to give
     kind, number = array.__dlpack_device__()
     if kind in dlpack.HOST_DEVICES:
         return None
@@ -152,6 +153,10 @@ def start_of(context: Device, view: DeviceView) -> tuple[int, object]:
 
 
 def to_device(context: Device, array: Any, stream: Any) -> Any:
+    try:
+        dlpack.check_torch_memory(array)
+    except ArgumentError as error:
+        raise ArgumentError(f"the array {error}") from None
     source = np.asarray(array, order="C")
     copy = context.empty(source.shape, source.dtype, stream)
     view = context.view_of(copy, context.native_stream(stream))

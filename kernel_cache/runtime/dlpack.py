@@ -1,8 +1,13 @@
-"""Reading and writing DLPack's description of a tensor. NumPy does that only for its own dtypes, on the host."""
+"""Reading and writing DLPack's description of a tensor. NumPy does that only for its own dtypes, on the host.
+
+A description is believed, except for torch's: its tensors keep their shapes when their memory has gone.
+"""
 
 import ctypes
+import sys
 from typing import Any
 
+from kernel_cache.errors import ArgumentError
 from kernel_cache.pack.dtypes import FLOAT8_DTYPES
 
 HOST_DEVICES = (1, 3)  # ordinary and pinned memory
@@ -64,6 +69,7 @@ def borrow(array: Any, stream: int | None) -> tuple[object, Tensor, bool]:
 
     The capsule is not marked as used, so it still lets go of the tensor when it is dropped.
     """
+    check_torch_memory(array)
     options = {} if stream is None else {"stream": stream}
     try:
         capsule = array.__dlpack__(**options, max_version=(1, 0))
@@ -71,6 +77,41 @@ def borrow(array: Any, stream: int | None) -> tuple[object, Tensor, bool]:
         capsule = array.__dlpack__(**options)
     tensor, is_writable = _tensor_in(capsule)
     return capsule, tensor, is_writable and not is_immutable(array)
+
+
+def is_torch_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def check_torch_memory(array: Any) -> None:
+    """Raise an ArgumentError if this is a torch tensor whose items do not all lie in its storage, as they are.
+
+    FSDP frees a parameter by resizing its storage, and a fake tensor or a wrapper never had any memory.
+    """
+    if not is_torch_tensor(array):
+        return
+    try:
+        is_plain = array.layout is sys.modules["torch"].strided and not array.is_conj() and not array.is_neg()
+    except ValueError:  # the parameter of a lazy module answers no question
+        raise ArgumentError("has no memory of its own, since it is not initialised") from None
+    if not is_plain:
+        raise ArgumentError("is sparse, or a lazy conjugate or negative; pass a plain tensor")
+    try:
+        shape, strides, first = array.shape, array.stride(), array.storage_offset()
+        addr, item_size, present = array.data_ptr(), array.element_size(), array.untyped_storage().nbytes()
+    except (RuntimeError, ValueError) as error:
+        raise ArgumentError(f"has no memory of its own: {error}") from None
+    if 0 in shape:
+        return
+    last = first
+    for size, stride in zip(shape, strides, strict=True):
+        last += (size - 1) * stride
+    needed = (last + 1) * item_size
+    if needed > present:
+        raise ArgumentError(f"needs {needed:,} bytes of a storage that has {present:,}; it was freed or shrunk")
+    # The address of a view of no memory is its offset from null.
+    if addr in (0, first * item_size):
+        raise ArgumentError("has no memory of its own; inside torch.compile, use as_op")
 
 
 def is_immutable(array: object) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernel_cache.errors import ArgumentError
 from kernel_cache.runtime.device_array import DeviceArray, DeviceView
+from kernel_cache.runtime.dlpack import check_torch_memory
 
 # A kind of device as kcache names it, and its number.
 Place = tuple[str, int]
@@ -49,19 +50,12 @@ class Torch(Framework):
         return _TORCH_DEVICES.get(device.type, device.type), device.index or 0
 
     def view(self, array: Any) -> DeviceView:
-        if array.layout is not self.module.strided or array.is_conj() or array.is_neg():
-            raise ArgumentError("is sparse, or a lazy conjugate or negative; pass a plain tensor")
         npu = sys.modules.get("torch_npu")
         if npu and array.device.type == "npu" and int(npu.get_npu_format(array)) not in _PLAIN_NPU_FORMATS:
             raise ArgumentError("is in a private format of torch_npu; cast it to ND, or launch with its address")
-        try:
-            addr, shape = array.data_ptr(), tuple(array.shape)
-        except RuntimeError as error:
-            raise ArgumentError(f"has no memory of its own: {error}") from None
-        if not addr and 0 not in shape:
-            raise ArgumentError("has no memory of its own; inside torch.compile, use as_op")
+        check_torch_memory(array)
         strides = None if array.is_contiguous() else tuple(step * array.element_size() for step in array.stride())
-        return DeviceView(array, addr, shape, _dtype_name(array.dtype), strides)
+        return DeviceView(array, array.data_ptr(), tuple(array.shape), _dtype_name(array.dtype), strides)
 
     def empty(self, shape: tuple[int, ...], dtype: str, place: Place) -> Any:
         if not hasattr(self.module, dtype):

@@ -119,6 +119,8 @@ def _view_as_array(argument: Argument, value: Any) -> tuple[Array, object]:
         is_writable &= dlpack.is_versioned(capsule) or type(value).__module__.startswith("torch")
         start = tensor.data + tensor.byte_offset
         return bits_at(capsule, start, *tensor.layout(), tensor.dtype, is_writable), tensor.dtype
+    except ArgumentError as error:
+        raise ArgumentError(f"argument {argument.name!r} {error}") from None
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         cause = f": {error}" if hasattr(value, "__dlpack__") else ""
         raise ArgumentError(

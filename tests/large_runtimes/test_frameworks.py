@@ -1,13 +1,17 @@
 """`enqueue` and `as_op` with the real torch, JAX and CuPy. The tests marked `gpu` have not run on one yet."""
 
-import jax.numpy as jnp
+import importlib.util
+
 import numpy as np
 import pytest
 import torch
 import torch._inductor.config
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
-from kernel_cache import ArgumentError, Kernel, KernelManager
+from kernel_cache import ArgumentError, Kernel, KernelGraph, KernelManager
 from kernel_cache.integrations.torch import as_op
+from kernel_cache.runtime.frameworks import Torch
 
 from support.drivers import example_kernels
 from support.samples import source_kernel
@@ -38,6 +42,14 @@ def device(request, cache):
     if kind != "cpu":
         request.getfixturevalue(request.param)
     return KernelManager(kind, cache), "cuda" if kind == "cuda" else "cpu"
+
+
+@pytest.fixture
+def jnp(unavailable):
+    """JAX is imported only here, since a machine that runs the GPU tests may have torch alone."""
+    if not importlib.util.find_spec("jax"):
+        unavailable("jax is not installed")
+    return importlib.import_module("jax.numpy")
 
 
 def examples(manager):
@@ -75,14 +87,85 @@ def test_torch_tensors_are_checked_each_time(manager):
             add.enqueue(x, wrong)
 
 
+def ways_to_add(manager, place):
+    """Return functions that each hand one tensor of 8 floats to kcache."""
+    add, good = examples(manager)[0], torch.ones(8, device=place)
+    graph = KernelGraph()
+    graph.add_node(example_kernels(manager.context.key.device_name)[0], [graph.add_input("x", "float32", [8])] * 2, "y")
+    ways = [lambda x: add(good, x), lambda x: add(good, good, c=x), graph.prepare(manager)]
+    ways += [lambda x: add.enqueue(good, x), lambda x: add.enqueue(good, good, c=x)]
+    if place == "cpu":
+        ways += [lambda x: KernelGraph().add_constant("w", x), manager.context.to_device]
+    return ways
+
+
+@pytest.mark.parametrize("bytes_left", [0, 4, 4 * 16 - 1])
+def test_freed_or_shrunk_storage_is_refused(device, bytes_left):
+    operator = as_op(examples(device[0])[0])
+    for way in [*ways_to_add(*device), lambda x: operator(x, x)]:
+        for _ in range(2):
+            way(torch.ones(16, device=device[1])[8:])
+        view = torch.ones(16, device=device[1])[8:]
+        view.untyped_storage().resize_(bytes_left)
+        with pytest.raises(ArgumentError, match=f"needs 64 bytes of a storage that has {bytes_left}; it was freed"):
+            way(view)
+    strided = torch.ones(16, device=device[1])[1::2]
+    strided.untyped_storage().resize_(bytes_left)
+    with pytest.raises(ArgumentError, match="argument 'a' needs 64 bytes"):
+        operator(strided, strided)
+
+
+def test_what_is_left_of_a_storage_can_be_used(manager):
+    add, whole = examples(manager)[0], torch.arange(16.0)
+    front, empty = whole[2:4], whole[9:9]
+    whole.untyped_storage().resize_(16)
+    for call in (add, add.enqueue, add.enqueue):
+        assert (call(front, front).tolist(), call(empty, empty).tolist()) == ([4, 6], [])
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_tensors_that_never_had_memory_are_refused(manager):
+    x = torch.ones(16)
+    with FakeTensorMode():
+        fake = torch.ones(16)
+    wholes = [fake, x.to("meta"), torch._efficientzerotensor(16), TwoTensor(x, x), torch._to_functional_tensor(x)]
+    hollow = [whole[start : start + 8] for whole in wholes for start in (0, 8)]
+    for way in ways_to_add(manager, "cpu"):
+        way(torch.ones(8)), way(torch.ones(8))
+        for tensor in [*hollow, torch.nn.UninitializedParameter()]:
+            with pytest.raises(ArgumentError, match=r"has no memory|is on meta"):
+                way(tensor)
+        with pytest.raises(ArgumentError, match="has no memory"):
+            torch.vmap(way)(torch.ones(2, 8))
+
+
+def test_bound_launch_notices_that_a_storage_has_gone(manager):
+    x = torch.ones(8)
+    again = examples(manager)[0].bind(x, x)
+    again()
+    assert again.outputs.tolist() == [2] * 8
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="storage was freed, shrunk or moved"):
+        again()
+
+
+def test_repeated_call_with_torch_tensors_runs_no_python(manager, monkeypatch, with_and_without_c):
+    add, x, views = examples(manager)[0], torch.ones(8), []
+    add.enqueue(x, x)
+    monkeypatch.setattr(Torch, "view", lambda self, array, view=Torch.view: views.append(array) or view(self, array))
+    assert add.enqueue(x, x).tolist() == [2] * 8
+    assert bool(views) == (with_and_without_c == "python")
+
+
 def test_lazy_negative_is_refused_after_its_twin_has_passed(manager):
     add, z = examples(manager)[0], torch.tensor([1 + 2j])
     assert [add.enqueue(each, each).item() for each in (z.imag, z.real, torch.ones(2)[1:])] == [4, 2, 2]
-    with pytest.raises(ArgumentError, match="lazy"):
-        add.enqueue(z.conj().imag, z.conj().imag)
+    for call in (add, add.enqueue):
+        with pytest.raises(ArgumentError, match="lazy"):
+            call(z.conj().imag, z.conj().imag)
 
 
-def test_output_that_jax_would_narrow_is_refused(manager):
+def test_output_that_jax_would_narrow_is_refused(manager, jnp):
     widen = manager.load(Kernel(body="y(gid0) = x(gid0);", args=["in x: int32[n]", "out y: int64[n]"]))
     with pytest.raises(ArgumentError, match="would turn its int64 into int32"):
         widen.enqueue(jnp.arange(3))
@@ -97,7 +180,7 @@ def test_bfloat16(device):
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_float8(manager, tmp_path):
+def test_float8(manager, tmp_path, jnp):
     source = "void answer(const char *x, char *y) { for (int i = 0; i < 4; i++) y[i] = x[i] ^ 0x80; }"
     negate = manager.load(source_kernel(tmp_path, source, args=["in x: float8_e4m3fn[4]", "out y: float8_e4m3fn[4]"]))
     x = torch.tensor([1, 2, -3, 0.5]).to(torch.float8_e4m3fn)
@@ -113,7 +196,7 @@ def test_float8(manager, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"], indirect=True)
-def test_jax_arrays_are_read_and_never_written(device):
+def test_jax_arrays_are_read_and_never_written(device, jnp):
     add, x = examples(device[0])[0], jnp.arange(100.0)
     for result, expected in [
         (add.enqueue(x, x), 2 * x),
@@ -192,12 +275,15 @@ def test_second_device(add_on_gpu):
 
 
 @gpu_only
-def test_cupy_and_our_own_arrays(add_on_gpu):
-    import cupy
-
+def test_cupy_arrays(add_on_gpu):
+    cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):
         x = cupy.ones(1000, "float32")
         result = add_on_gpu.enqueue(x, x)
         assert type(result) is cupy.ndarray and (result == 2).all()
+
+
+@gpu_only
+def test_our_own_arrays(add_on_gpu):
     own = add_on_gpu.context.to_device(np.ones(1000, np.float32))
     assert (torch.from_dlpack(add_on_gpu.enqueue(own, own)) == 2).all()

@@ -149,6 +149,15 @@ def test_opencl_arrays_are_queued_and_host_arrays_come_back(opencl, cache):
     assert (add.enqueue(A, B) == A + B).all() and (add.enqueue(A, there).get() == 2 * A).all()
 
 
+def give_storage(tensor_type):
+    """Have a stand-in for torch's tensors say that each is dense, and fills a storage of its own."""
+    tensor_type.stride = lambda self: np.empty(self.shape, "u1").strides
+    tensor_type.storage_offset = lambda self: 0
+    tensor_type.element_size = lambda self: 4
+    tensor_type.numel = lambda self: self.address.size // 4
+    tensor_type.untyped_storage = lambda self: SimpleNamespace(nbytes=lambda: self.address.size, data_ptr=self.data_ptr)
+
+
 @pytest.fixture(params=["torch", "cupy", "torch_npu"])
 def framework(request, monkeypatch, cache):
     kind = "ascend" if request.param == "torch_npu" else "cuda"
@@ -157,6 +166,8 @@ def framework(request, monkeypatch, cache):
     module, array_type = (
         cupy_on(allocator) if request.param == "cupy" else torch_on(allocator, "cuda" if kind == "cuda" else "npu")
     )
+    if request.param != "cupy":
+        give_storage(array_type)
     monkeypatch.setitem(sys.modules, request.param.removesuffix("_npu"), module)
     monkeypatch.setitem(
         sys.modules, "torch_npu", SimpleNamespace(get_npu_format=lambda each: getattr(each, "format", 2))

@@ -14,6 +14,7 @@ from kernel_cache.runtime.context import DeviceContext, Launcher
 from kernel_cache.runtime.launch import addresses
 from kernel_cache.runtime.launch.addresses import Buffers, Scalars
 from kernel_cache.runtime.launch.fills import after_fills, fill_patterns
+from kernel_cache.runtime.launch.torch_storage import guarded
 from kernel_cache.runtime.launch_options import LaunchOptions
 from kernel_cache.runtime.memory import Address
 from kernel_cache.runtime.stub import Stub
@@ -106,7 +107,7 @@ class KernelMod(Closing):
         stub = self.stub
         with blaming(self.name, DeviceError):
             launch, outputs, held = self._calls.bind(stub, args, keywords)
-        return _bound(launch, outputs, (stub, held))
+        return _bound(guarded(self.name, launch, (*args, *keywords.values())), outputs, (stub, held))
 
     def bind_addresses(
         self,
@@ -232,7 +233,7 @@ class KernelMod(Closing):
 
 
 class BoundLaunch(partial[Any]):
-    """Call it to queue the launch, with no further check. It holds its arrays; `outputs` is as a call returns."""
+    """Call it to queue a launch that was checked once. It holds its arrays; `outputs` is as a call returns."""
 
     outputs: Any
     held: object

@@ -29,6 +29,10 @@ typedef struct {
     int (*describe)(void *, DLTensor *);
 } ExchangeTable;
 
+// How to ask a torch tensor about its storage, once torch_storage.py has found that out.
+typedef int32_t TorchQuestion(void *handle, int64_t *answer);
+static struct { PyTypeObject *type; Py_ssize_t handle_place; TorchQuestion *storage_size, *storage_offset; } torch;
+
 // Returns the C functions that describe this type's tensors, if it has them. The last answers are remembered.
 static const ExchangeTable *table_of(PyTypeObject *type) {
     static struct { PyObject *type; const ExchangeTable *table; } known[4];
@@ -47,6 +51,22 @@ static const ExchangeTable *table_of(PyTypeObject *type) {
     return table;
 }
 
+// A torch tensor keeps its description when its storage is freed or shrunk, and so would keep its key.
+static int lies_in_its_storage(PyObject *value, const DLTensor *tensor) {
+    if (!torch.type || !PyObject_TypeCheck(value, torch.type)) return 1;
+    void *handle = (char *)value + torch.handle_place;
+    int64_t storage_bytes, first, item_bytes = (tensor->dtype >> 8 & 0xFF) / 8;
+    if (torch.storage_size(handle, &storage_bytes) || torch.storage_offset(handle, &first)) return 0;
+    int64_t last = first;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        if (!tensor->shape[axis]) return 1;
+        last += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    }
+    // The address of a view of no memory is its offset from null.
+    int has_memory = (uintptr_t)tensor->data + tensor->offset > (uint64_t)(first * item_bytes);
+    return has_memory && (last + 1) * item_bytes <= storage_bytes;
+}
+
 // Finds a tensor's address, and adds to the key all else that a check could ask about it. The address counts modulo
 // `alignment`.
 static int read_tensor(PyObject *value, PyObject *state, int alignment, Slot *slot, Key *key) {
@@ -59,6 +79,7 @@ static int read_tensor(PyObject *value, PyObject *state, int alignment, Slot *sl
         dtype = (intptr_t)array->dtype;
     } else if ((table = table_of(Py_TYPE(value)))) {
         if (table->describe(value, &tensor) || (tensor.rank && !tensor.strides)) return 0;
+        if (!lies_in_its_storage(value, &tensor)) return 0;
         dtype = tensor.dtype;
     } else {  // Python gives the address, and one number that stands for all the rest
         PyObject *pair = PyObject_CallFunctionObjArgs(PyTuple_GetItem(state, DESCRIBE), value, NULL);
@@ -203,8 +224,24 @@ static PyObject *make(PyObject *module, PyObject *state) {
     return PyCFunction_New(&method, state);
 }
 
+static PyObject *learn_torch(PyObject *module, PyObject *args) {
+    PyObject *type;
+    unsigned long size, offset;
+    if (!PyArg_ParseTuple(args, "O!nkk", &PyType_Type, &type, &torch.handle_place, &size, &offset)) return NULL;
+    torch.storage_size = (TorchQuestion *)size, torch.storage_offset = (TorchQuestion *)offset;
+    torch.type = (PyTypeObject *)Py_NewRef(type);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *knows_torch(PyObject *module, PyObject *nothing) { return PyBool_FromLong(torch.type != NULL); }
+
 PyMODINIT_FUNC PyInit_repeat_call(void) {
-    static PyMethodDef methods[] = {{"make", make, METH_O, "Return the enqueue function of a state."}, {0}};
+    static PyMethodDef methods[] = {
+        {"make", make, METH_O, "Return the enqueue function of a state."},
+        {"learn_torch", learn_torch, METH_VARARGS, "Take torch's tensor type, its handle's place, and two functions."},
+        {"knows_torch", knows_torch, METH_NOARGS, "Say whether learn_torch has been called."},
+        {0},
+    };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "repeat_call", .m_methods = methods};
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntConstant(module, "MOST_SLOTS", MOST_SLOTS)) Py_CLEAR(module);

@@ -19,9 +19,11 @@ from kernel_cache.pack.argument import Argument
 from kernel_cache.pack.dtypes import ITEM_SIZES
 from kernel_cache.pack.enums import Dialect, Processor
 from kernel_cache.pack.signature import Signature
+from kernel_cache.runtime.dlpack import is_torch_tensor
 from kernel_cache.runtime.frameworks import CuPy, Framework, Place, Torch, framework_of
 from kernel_cache.runtime.host_arrays import HOST_ARRAYS
 from kernel_cache.runtime.launch.binder import MOST_LAYOUTS, Layout
+from kernel_cache.runtime.launch.torch_storage import show_torch_to
 from kernel_cache.runtime.scalars import argument_formats, slot_format
 from kernel_cache.runtime.stub import Stub
 
@@ -79,6 +81,9 @@ class Repeats:
             return
         # Each call must see a tensor of torch_npu, whose format is no part of the key.
         if not is_known or call.place[0] == "ascend" or (call.launch is None and not is_direct):
+            return
+        # A storage can go at any time, so the native code must be able to ask about it at each call.
+        if any(map(is_torch_tensor, given)) and not show_torch_to(native):
             return
         # Signed integers fill their slots, as a C function expects of its registers.
         constants = struct.pack(slot_format([code.translate(_WIDENED) for code in self._formats]), *call.values)
