@@ -33,6 +33,7 @@ def hook_cache_files(_numba: Any) -> None:
     HOOK.replace(kernels, "_compile_core", "self sig flags locals", _compile_ufunc_kernel)
     wrappers = vars(import_module("numba.np.ufunc.wrappers"))["_GufuncWrapper"]
     HOOK.replace(wrappers, "_compile_wrapper", "self wrapper_name", _compile_gufunc_wrapper)
+    HOOK.replace(import_module("numba.core.cpu").CPUContext, "compile_subroutine", None, _compile_helper)
 
     _number_symbols_afresh()
     os.register_at_fork(after_in_child=_number_symbols_afresh)
@@ -65,6 +66,22 @@ def _compile_ufunc_kernel(original: Any, self: Any, sig: Any, flags: Any, local_
 
 def _compile_gufunc_wrapper(original: Any, self: Any, wrapper_name: str) -> Any:
     return _run(WrapperCompile(self), original, self, wrapper_name)
+
+
+def _compile_helper(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
+    """Keep Numba's own helpers, such as complex division, apart by the options that they are compiled with.
+
+    Numba gives every caller the helper that it made for the first. So one function's `fastmath` would reach the entry
+    of another, whose key cannot tell.
+    """
+    fastmath = frozenset(self.fastmath.flags if self.fastmath else ())
+    helpers = self.cached_internal_func
+    context_options = fastmath, self.enable_boundscheck, self.enable_debuginfo, self.enable_nrt
+    self.cached_internal_func = helpers.setdefault(context_options, {})
+    try:
+        return original(self, *arguments, **options)
+    finally:
+        self.cached_internal_func = helpers
 
 
 def _run(this: Compile, original: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kernel_cache import KernelKey, RuntimeCache
 from kernel_cache.integrations import numba_entry as entries
-from kernel_cache.integrations.numba_definitions import Part, compiler_parts, dispatcher_of
+from kernel_cache.integrations.numba_definitions import Part, compiler_parts, dispatcher_of, methods_read_globals
 from kernel_cache.integrations.numba_entry import Callee, Code, Entry, Origin
 from kernel_cache.integrations.numba_inputs import Inputs
 from kernel_cache.integrations.numba_libraries import is_library, loaded
@@ -202,6 +202,11 @@ class FunctionCompile(Compile):
         code = _code_of(result)
         callees = list(self._callees_to_store(inputs))
         entry = Entry(code, callees, entries.class_ids_of(each.value for each in inputs.definitions))
+        for number in entry.class_ids.values():
+            kind = inputs.definitions[number].value
+            if methods_read_globals(kind):
+                self._refuse(f"Numba would store the class {kind.__qualname__} with the globals that its methods read")
+                return None
         if entry.is_whole():
             _cache.put(key, entry.to_bytes(), seconds=0, target="cpu")
             _shared_symbols.add(result.fndesc.mangled_name)

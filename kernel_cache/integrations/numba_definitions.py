@@ -170,6 +170,29 @@ def _class(kind: type, use: Use) -> Iterator[Part]:
             yield Part(f".{name}", member, use)
 
 
+def methods_read_globals(kind: type) -> bool:
+    """Whether a method takes a value from outside its class. Pickling the class whole would store that value."""
+    for function in _methods_of(kind):
+        closure = closure_of(function)
+        for read in uses_of(function.__code__).reads:
+            value = (closure if read.is_cell else function.__globals__).get(read.name, _MISSING)
+            if value is not _MISSING and value is not kind and not _is_pickled_by_name(value):
+                return True
+    return False
+
+
+def _methods_of(kind: type) -> Iterator[FunctionType]:
+    for member in vars(kind).values():
+        functions = [getattr(member, "__func__", member)]
+        if isinstance(member, property):
+            functions = [member.fget, member.fset, member.fdel]
+        yield from (each for each in functions if isinstance(each, FunctionType) and not is_library(each))
+
+
+def _is_pickled_by_name(value: Any) -> bool:
+    return isinstance(value, ModuleType) or (callable(value) and is_library(value))
+
+
 def _is_field(member: Any) -> bool:
     """Whether this only gives access to a slot, or to a field of a namedtuple."""
     return isinstance(member, (MemberDescriptorType, GetSetDescriptorType)) or type(member).__name__ == "_tuplegetter"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from kernel_cache.integrations.numba_libraries import full_name, is_library, loaded
+from kernel_cache.integrations.numba_libraries import derives_from, full_name, is_library, loaded
 
 
 class Extension(NamedTuple):
@@ -64,7 +64,7 @@ def _tables(target: Any) -> Iterator[tuple[str, Any, Iterable[Any]]]:
     for key, numba_type in list(typing["_globals"].items()):
         if isinstance(key, weakref.ref):
             key = key()
-        if not isinstance(numba_type, dispatcher_type):  # each jitted function has such a row
+        if not derives_from(type(numba_type), dispatcher_type):  # each jitted function has such a row
             yield "typing", key, getattr(numba_type, "templates", (numba_type,))
     for name in ("_functions", "_attributes"):
         for key, templates in list(typing[name].items()):
@@ -114,10 +114,10 @@ def _foreign_part(value: Any, seen: set[int]) -> Any:
         return None
     seen.add(id(value))
     if not isinstance(value, (tuple, MethodType)) and not is_library(value):
-        if isinstance(value, _classes().described_by_class):
+        if derives_from(type(value), *_classes().described_by_class):
             return type(value)
         return value
-    if isinstance(value, _classes().made_for_the_program):
+    if derives_from(type(value), *_classes().made_for_the_program):
         return value
     for part in _parts(value):
         foreign = _foreign_part(part, seen)
@@ -133,20 +133,20 @@ def _parts(value: Any) -> Iterable[Any]:
         return value
     if isinstance(value, FunctionType):
         return closure_of(value).values()
-    if isinstance(value, classes.templates):
+    if derives_from(type(value), *classes.templates):
         return (type(value),)
-    if isinstance(value, type) and issubclass(value, classes.templates):
+    if isinstance(value, type) and derives_from(value, *classes.templates):
         members = vars(value).values()
         return *value.__bases__, *(each for each in members if isinstance(each, (FunctionType, staticmethod)))
     if isinstance(value, (staticmethod, MethodType)):
         return (value.__func__,)
     if isinstance(value, functools.partial):
         return value.func, value.args
-    if isinstance(value, classes.dispatcher):
+    if derives_from(type(value), classes.dispatcher):
         return (value.py_func,)
-    if isinstance(value, classes.intrinsic):
+    if derives_from(type(value), classes.intrinsic):
         return (vars(value)["_defn"],)
-    if isinstance(value, classes.numba_type):
+    if derives_from(type(value), classes.numba_type):
         return (getattr(value, "class_type", None) or value.key,)
     return ()
 

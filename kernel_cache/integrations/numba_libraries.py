@@ -7,7 +7,8 @@ from typing import Any
 _VERSIONED = frozenset({"numba", "llvmlite", "numpy"})
 _STANDARD = frozenset(
     "builtins math cmath operator _operator random _random heapq _heapq array itertools functools _functools "  # noqa: SIM905
-    "collections _collections abc enum typing types numbers dataclasses reprlib contextlib copy re string textwrap".split()
+    "collections _collections abc enum typing types numbers dataclasses reprlib contextlib copy re string "
+    "textwrap".split()
 )
 _LIBRARIES = _VERSIONED | _STANDARD
 
@@ -38,6 +39,11 @@ _OF_THIS_PROCESS = frozenset({"numba.core", "numba.core.config", "numba.core.ext
 def loaded(name: str) -> Any:
     """Return a module that Numba has imported by now."""
     return sys.modules[name]
+
+
+def derives_from(kind: type, *bases: type) -> bool:
+    """A quick `issubclass`. Numba's templates are abstract classes, for which that asks thousands of subclasses."""
+    return not set(bases).isdisjoint(kind.__mro__)
 
 
 def module_of(value: Any) -> str:

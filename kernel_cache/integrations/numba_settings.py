@@ -46,6 +46,7 @@ def common_fields(codegen: Any) -> dict[str, Any]:
     versions = {name: loaded(name).__version__ for name in ("numba", "llvmlite", "numpy")}
     return {
         "versions": versions | {"python": sys.implementation.cache_tag},
+        "asserts": __debug__,  # `python -O` drops those in Numba's own implementations too
         "host": host_target(),
         "processor": list(codegen.magic_tuple()),
         "settings": current_settings(),

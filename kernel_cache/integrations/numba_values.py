@@ -10,7 +10,7 @@ from types import CodeType, MappingProxyType, MethodType, ModuleType, SimpleName
 from typing import Any, NamedTuple
 
 from kernel_cache.integrations.numba_extensions import Extensions
-from kernel_cache.integrations.numba_libraries import full_name, is_library, is_pure, loaded, module_of
+from kernel_cache.integrations.numba_libraries import derives_from, full_name, is_library, is_pure, loaded, module_of
 
 # Numba takes the address of a larger array, and not its contents.
 _LARGEST_FROZEN_ARRAY = 10**6
@@ -104,7 +104,7 @@ class Description:
             return self._numba_type(value)
         if isinstance(value, templates.Signature):
             return self._all("signature", value.return_type, value.args, value.recvr)
-        if isinstance(value, (templates.FunctionTemplate, templates.AttributeTemplate)):
+        if derives_from(type(value), templates.FunctionTemplate, templates.AttributeTemplate):
             return self._all("template", type(value))
         if isinstance(value, loaded("numba.core.cpu_options").AbstractOptionValue):
             return self._all("option", type(value), _state_of(value))
