@@ -25,6 +25,8 @@ _jit = sys.modules["triton.runtime.jit"]
 # Triton's hash of itself covers these, so what they define is known by its name.
 _LANGUAGE_FOLDER = os.path.join(os.path.dirname(triton.__file__), "language", "")
 _LIBRARY_MODULES = ("triton.language.", "triton._C.")
+# Its functions tell of this host's GPU, or that there is none, whatever target the kernel is compiled for.
+_ASKS_THE_DRIVER = "triton.language.target_info"
 # The result of each depends on its arguments alone. `getattr` is left out, since it hides a chain from us.
 _PURE_BUILTINS = {
     *("abs", "all", "any", "bool", "divmod", "enumerate", "float", "int", "isinstance", "len", "list", "max", "min"),
@@ -92,7 +94,7 @@ class _Describer:
         self.attributes_of_functions.update(vars(function))
         flags = self.describe([getattr(function, flag, None) for flag in ("noinline", "debug")])
         if _is_library_function(function.fn):
-            return ["library", function.fn.__module__, function.fn.__qualname__, function.src, flags]
+            return ["library", _name_in_library(function.fn), function.src, flags]
         if id(function) in self._functions:
             return ["again", self._functions[id(function)]]
         self._functions[id(function)] = len(self._functions)
@@ -167,7 +169,10 @@ def _is_library_class(value: object) -> bool:
 
 def _name_in_library(value: Any) -> str:
     if _is_library_function(value) or _is_library_class(value):
-        return f"{value.__module__}.{value.__qualname__}"
+        name = f"{value.__module__}.{value.__qualname__}"
+        if value.__module__ == _ASKS_THE_DRIVER:
+            return f"{name} on {sys.modules[_ASKS_THE_DRIVER].current_target()}"
+        return name
     kind = type(value)
     if kind.__module__.startswith("triton._C.") and hasattr(kind, "__members__"):  # such as PropagateNan.ALL
         return f"{kind.__name__}.{value.name}"

@@ -1,0 +1,85 @@
+"""The headers that cuda.core's own key leaves out are in kcache's. Kernels are compiled and read, never launched."""
+
+import importlib.util
+
+import pytest
+
+from support.changes import check_each_change, check_recache
+from support.differential import check_seed, seeds
+
+
+@pytest.fixture(autouse=True)
+def cuda_core_is_installed(unavailable):
+    if not importlib.util.find_spec("cuda") or not importlib.util.find_spec("cuda.core"):
+        unavailable("cuda.core is not installed")
+
+
+COMPILING = """
+import hashlib, json, os
+from cuda.core import Program, ProgramOptions
+from kernel_cache.integrations.cuda_core import ProgramCache
+
+HERE = os.path.dirname(__file__)
+os.chdir(HERE)
+
+def compiled(source, **options):
+    program = Program(source, "c++", ProgramOptions(arch="sm_90", **options))
+    return bytes(program.compile("cubin", cache=ProgramCache()).code)
+
+def stored(prelude, **options):
+    '''Return which of the tests' numbers a kernel stores.'''
+    cubin = compiled(prelude + '\\nextern "C" __global__ void fill(int *x) { *x = N; }', **options)
+    return [number for number in (70017001, 70027002) if number.to_bytes(4, "little") in cubin]
+"""
+
+
+def test_header_is_in_the_key_however_it_is_spelt(tmp_path):
+    main = r"""from compiling import *
+preludes = [
+    *(f'#include "{name}"' for name in ("n.h", "./n.h", "../job/n.h", "cuda/include/outer.h", f"{HERE}/n.h")),
+    f"#include <{HERE}/n.h>",
+    '# /* first */ include \\\n "n.h"',
+    '#if __has_include("extra.h")\n#define N 70027002\n#else\n#define N 70017001\n#endif',
+]
+results = {prelude: stored(prelude) for prelude in preludes}
+results["named"] = stored('#include "n.h"', name="fill.cu")
+print(json.dumps(results))
+"""
+    files = {"compiling.py": COMPILING, "main.py": main, "cuda/include/outer.h": '#include "../../n.h"'}
+    before, after = ({"n.h": "#define N 70017001"}, {"n.h": "#define N 70027002", "extra.h": ""})
+    check_each_change(tmp_path, files | before, files | after)
+
+
+def test_recache_builds_a_kernel_again(tmp_path):
+    main = "from compiling import *\nstored('#define N 1')"
+    check_recache(tmp_path, {"compiling.py": COMPILING, "main.py": main}, "cuda_core", entries=1)
+
+
+KNOBS = {
+    "header": [3, 5, 7],
+    "callee": ["x * x", "x + 11", "-x"],
+    "type": ["int", "float", "double"],
+    "option": [13, 17, 19],
+    "constant": [23, 29],
+}
+
+
+def write_program(choice, chance):
+    folder = chance.choice([".", "include", "cuda/include"])
+    directive = chance.choice(['#include "{}/callee.h"', '  #  include"./{}/callee.h"']).format(folder)
+    kernel = f'extern "C" __global__ void kernel(T *x) {{ *x = callee(*x) * HEADER + OPTION * {choice["constant"]}; }}'
+    main = f"""from compiling import *
+cubin = compiled({directive + chr(10) + kernel!r}, define_macro=("OPTION", "{choice["option"]}"))
+print(hashlib.sha256(cubin).hexdigest())
+"""
+    return {
+        "compiling.py": COMPILING,
+        "main.py": main,
+        f"{folder}/callee.h": f'#include "parts/values.h"\n__device__ T callee(T x) {{ return {choice["callee"]}; }}',
+        f"{folder}/parts/values.h": f"#define HEADER {choice['header']}\ntypedef {choice['type']} T;",
+    }
+
+
+@pytest.mark.parametrize("seed", seeds(in_ci=2))
+def test_differential(tmp_path, seed):
+    check_seed(tmp_path, seed, KNOBS, write_program)
