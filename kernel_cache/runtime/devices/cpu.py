@@ -18,6 +18,7 @@ from kernel_cache.runtime.context import DeviceContext, Launcher
 from kernel_cache.runtime.devices.cpu_akg import akg_launcher
 from kernel_cache.runtime.devices.cpu_arguments import function_at
 from kernel_cache.runtime.devices.cpu_dlopen import close_library, find_start, find_symbol, libc, open_library
+from kernel_cache.runtime.devices.cpu_statics import check_statics, remember_statics
 from kernel_cache.runtime.launch_options import LaunchOptions
 from kernel_cache.runtime.stub import Stub
 
@@ -111,7 +112,9 @@ class CpuContext(DeviceContext):
         contents = whole_elf(pack.binary)
         # No signature covers the files around a pack, so they are not searched where somebody else may write them.
         folder = None if pack.path is None or pack.source.is_foreign else os.path.dirname(pack.path)
+        statics = check_statics(pack.binary, pack.sha256)
         handle = open_library(pack.binary, contents, folder)
+        remember_statics(statics)
         # The library's own table gives a thousand addresses far sooner than `dlsym` does.
         start = find_start(handle)
         return _Library(handle, contents.functions, {} if start is None else contents.places, start or 0)
