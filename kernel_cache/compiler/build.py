@@ -18,7 +18,7 @@ from kernel_cache.compiler.dependencies.places import Given
 from kernel_cache.compiler.dependencies.reads import InputChangedError
 from kernel_cache.compiler.hashes import FileHashes
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.job import RECIPE, Job
+from kernel_cache.compiler.job import RECIPE, Job, Output
 from kernel_cache.compiler.recording import plan
 from kernel_cache.compiler.scratch import open_scratch
 from kernel_cache.compiler.toolchains import toolchain_for
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from kernel_cache.store.explain import Explainer, Explanation
 
 WARNINGS_LABEL = "warnings.txt"
+_MESSAGE_LABELS = (WARNINGS_LABEL, "stdout", "stderr")
 _MAX_WARNING_BYTES = 1 << 16
 
 
@@ -154,6 +155,7 @@ class Builder(Closing):
             pack = _with_warnings(output.pack, scratch.tidy(output.warnings))
             try:
                 groups = record_of(job, scratch, output, started_ns)
+                pack = _storable(job, output, scratch.tidy(output.warnings), groups)
                 if base_key(job) != base:
                     raise InputChangedError("its source changed while it was compiled")
             except UncacheableError as reason:
@@ -202,8 +204,22 @@ def _keys_of_release_1(job: Job) -> list[KernelKey]:
 
 
 def _entry_key(base: KernelKey, pack: KernelPack, groups: Groups) -> KernelKey:
+    from kernel_cache.compiler.recording.secrets import KeyWithoutSecrets  # noqa: PLC0415 (a warm build makes none)
+
     fields = {**base.fields, "version": pack.member.get("compiler"), **check.key_fields(groups.values())}
-    return KernelKey(base.label, fields, runtime=base.runtime)
+    return KeyWithoutSecrets(base.label, fields, runtime=base.runtime)
+
+
+def _storable(job: Job, output: Output, warnings: str, groups: Groups) -> KernelPack:
+    """Return the pack with its warnings, and with no secret. They are masked whole, as a cut could split a value."""
+    from kernel_cache.compiler.recording.secrets import without_secrets  # noqa: PLC0415 (a warm build stores nothing)
+
+    pack = output.pack
+    if warnings:
+        pack = pack.with_files({**pack.files, WARNINGS_LABEL: warnings.encode(errors="replace")})
+    messages = [label for label in _MESSAGE_LABELS if label in pack.files and pack.files[label] not in output.binaries]
+    pack = without_secrets(job, pack, messages, groups)
+    return _with_warnings(pack, pack.files[WARNINGS_LABEL].decode(errors="replace")) if warnings else pack
 
 
 def _with_warnings(pack: KernelPack, warnings: str) -> KernelPack:

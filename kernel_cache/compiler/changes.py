@@ -25,4 +25,10 @@ def change_of_job(job: Job, groups: Groups) -> str | None:
     recorded_plan = [fact for fact in of_job if fact.kind != WATCHED]
     if of_job == recorded_plan and (reason := job.why_doubtful()):
         return f"that build was not watched, and {reason}"
-    return plan.plan_change(job, groups, recorded_plan) if recorded_plan else None
+    if recorded_plan:
+        return plan.plan_change(job, groups, recorded_plan)
+    if job.may_read_any_variable:
+        from kernel_cache.compiler.recording.mentions import variable_change  # noqa: PLC0415 (few builds need it)
+
+        return variable_change(job, groups)
+    return None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import orjson
 from xxhash import xxh3_64_hexdigest
 
+from kernel_cache.compiler.watch.events import stamp_of
 from kernel_cache.errors import KernelCacheError
 from kernel_cache.pack.files import MAX_JSON_BYTES, READ_FLAGS, read_file
 from kernel_cache.store.clock import Clock
@@ -113,7 +114,7 @@ class FileHashes:
                 return None
             stamp = _stamp(status)
             remembered = self._memo.get(path)
-            if remembered is not None and remembered[1:] == stamp:
+            if remembered is not None and remembered[1:] == stamp == _fresh_stamp(path):
                 return _Known(str(remembered[0]), stamp, now)
             digest, after = _hash(path)
         except (OSError, ValueError):
@@ -127,7 +128,16 @@ class FileHashes:
 
 
 def _stamp(status: os.stat_result) -> list[int]:
-    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return list(stamp_of(status))
+
+
+def _fresh_stamp(path: str) -> list[int]:
+    """An NFS client answers `stat` from memory for up to a minute, but asks its server when a file is opened."""
+    descriptor = os.open(path, READ_FLAGS)
+    try:
+        return _stamp(os.fstat(descriptor))
+    finally:
+        os.close(descriptor)
 
 
 def _hash(path: str) -> tuple[str, list[int]]:

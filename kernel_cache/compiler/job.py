@@ -40,6 +40,7 @@ class Job(ABC):
     runs_in_root = False
     output_path: str | None = None  # if it is outside the scratch directory
     keyed_files: Collection[str] = ()  # inputs whose meaning is in the base key, so that a record leaves them out
+    named_variables: Collection[str] = ()  # those that the user calls settings of the compiler
     may_run_again = True  # if a file changed meanwhile
     was_in_release_1 = True
     runtime: str | None = None  # for whom it is built, as a job's report names it

@@ -10,13 +10,14 @@ from kernel_cache.compiler.flags import include_folders
 from kernel_cache.compiler.includes import Scanned, reachable, scan, why_unkeyable
 from kernel_cache.compiler.job import Job
 from kernel_cache.compiler.program import is_installed
+from kernel_cache.compiler.recording.secrets import KeyWithoutSecrets
 from kernel_cache.compiler.scratch import open_scratch
 from kernel_cache.compiler.watch.trace import why_refused
 from kernel_cache.errors import DamagedError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.store.explain import Explainer, Explanation, differences, nearest
 from kernel_cache.store.formats.deps import entry_name
-from kernel_cache.store.key import KernelKey, recorded
+from kernel_cache.store.key import KernelKey
 from kernel_cache.store.source_builds import local_results
 
 
@@ -36,7 +37,7 @@ def explain_miss(explainer: Explainer, job: Job, base: KernelKey, name: str) -> 
 
 
 def _against_other_builds(explainer: Explainer, job: Job, base: KernelKey) -> dict[str, list[str]]:
-    now = recorded(dict(base.fields))
+    now = KeyWithoutSecrets(base.label, base.fields).recorded_fields()
     candidates = {}
     for name, fields in explainer.requests_with_label(base.label):
         then = {field: value for field, value in fields.items() if field not in ("version", "files", "system_files")}

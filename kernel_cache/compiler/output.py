@@ -8,10 +8,10 @@ from kernel_cache.compiler.batch import Outcome
 from kernel_cache.compiler.build import WARNINGS_LABEL
 from kernel_cache.compiler.dependencies.facts import LISTING, MODULES, facts_in
 from kernel_cache.compiler.depfile import format_depfile
-from kernel_cache.errors import DamagedError, KernelCacheError, describe
+from kernel_cache.errors import DamagedError, KernelCacheError, NotAKernelError, describe
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.pack.member import Member
-from kernel_cache.pack.names import REQUEST_LABEL
+from kernel_cache.pack.names import FILES_SUFFIX, REQUEST_LABEL
 from kernel_cache.pack.pack import KernelPack, read_pack
 from kernel_cache.store.local.directory import Directory, delete_files
 from kernel_cache.store.trees.listing import list_folder
@@ -59,10 +59,34 @@ def _write_entry(directory: Directory, name: str, pack: KernelPack) -> bool:
             except DamagedError:
                 pass
             is_in_the_way = True
+        _refuse_to_overwrite(base, portable, info)
+        if is_in_the_way and os.path.lexists(base + ".json"):
             delete_files(base, [base + ".info"])
         if directory.publish(name, portable, info, replace=is_in_the_way) is not None:
             return True
     raise KernelCacheError(f"{base}.json: another build keeps replacing it")
+
+
+def _refuse_to_overwrite(base: str, pack: KernelPack, info: bytes | None) -> None:
+    """Raise an error if writing the entry would replace a file of the user's."""
+    # A warm build writes nothing, and needs neither of these.
+    from kernel_cache.store.local.entry_files import Author, entry_files  # noqa: PLC0415
+    from kernel_cache.store.local.ownership import first_in_the_way, is_safe_to_overwrite  # noqa: PLC0415
+
+    binary = base + pack.suffix
+    files = {base + ".json": pack.raw, binary: pack.binary}
+    files |= {f"{base}{FILES_SUFFIX}/{label}": data for label, data in pack.files.items()}
+    if info is not None:
+        files[base + ".info"] = info
+    earlier: tuple[str, ...] = ()
+    with suppress(FileNotFoundError, NotAKernelError):
+        author, paths = entry_files(base)
+        # A JSON that is too damaged to name its writer is judged by the binary beside it.
+        has_our_binary = os.path.exists(binary) and is_safe_to_overwrite(binary, pack.binary)
+        if author is Author.KCACHE or (author is Author.UNKNOWN and has_our_binary):
+            earlier = (base + ".json", *paths)
+    if path := first_in_the_way(files, earlier):
+        raise KernelCacheError(f"{path}: is a file that kcache did not write, so it is not replaced")
 
 
 def remove_stale(outcomes: Sequence[Outcome], folder: str, spared: Container[str] = ()) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
-from kernel_cache.compiler.dependencies import variables
+from kernel_cache.compiler.dependencies import loader_cache, variables
 from kernel_cache.compiler.dependencies.places import ON_PATH, Places, is_system
 from kernel_cache.compiler.host import Host
 from kernel_cache.hardware.cpu import describe_cpu
@@ -20,8 +20,9 @@ from kernel_cache.store.formats.deps import Group
 
 FOLDER, LISTING, MODULES, LINK, VENV = "folder", "listing", "modules", "link", "venv"
 FOUND, HOME, LIBRARY, VARIABLE, CPU, PIN = "found", "home", "library", "variable", "cpu", "pin"
+INDEXED = "indexed"
 # These are about a job, and not about this host alone. `recording/plan.py` measures the last two.
-WATCHED, PLAN, STEPS = OF_A_JOB = "watched", "plan", "steps"
+WATCHED, SEARCHED, PLAN, STEPS = OF_A_JOB = "watched", "searched", "plan", "steps"
 
 _NOTHING = "-"
 
@@ -63,6 +64,7 @@ class Surveyor:
             FOUND: (lambda name: host.which(name) and "found", "the program {} is new on PATH, or gone from it"),
             HOME: (self._home, "the program {} is found in another installation"),
             LIBRARY: (self._replacement, "LD_LIBRARY_PATH has another {}"),
+            INDEXED: (self._indexed, "ldconfig has put another {} first"),
             VARIABLE: (self._variable, "the variable {} changed"),
             CPU: (lambda _: describe_cpu(), "it was built for another processor"),
             PIN: (self._location, "it was built elsewhere, and spells out that path in place of {}"),
@@ -104,6 +106,10 @@ class Surveyor:
                 is_same = "/" in name and offered == hashes.digest(self._places.path_of(name), remember=True)
                 return None if is_same else offered
         return None
+
+    def _indexed(self, library: str) -> str | None:
+        index = self._host.once("loader cache", loader_cache.read_index)
+        return "\n".join(index.get(library, ())) or None
 
     def _variable(self, name: str) -> str | None:
         return variables.for_key(os.environ[name], self._places) if name in os.environ else None

@@ -1,7 +1,7 @@
 """The environment's part in a build. Reading a variable makes no system call, so it cannot be watched.
 
 The documented ones are listed here. `recording/plan.py` learns of the others from a compiler. For any other tool,
-the scripts that it ran are searched for them.
+the files that it ran are searched for them, here and in `recording/mentions.py`.
 """
 
 import os
@@ -27,7 +27,7 @@ _MENTION_IN_PYTHON = (
 )
 _MENTION_ELSEWHERE = rb"""\$(?:ENV)?[{(]?([A-Za-z_]\w*)|(?:getenv\(|ENV\[|printenv )["']?(\w+)"""
 # Every host has its own, or kcache sets them. What a tool reads by way of them is watched.
-_NEVER_KEYED = ("HOME", "PATH", "PWD", "OLDPWD", "TMPDIR", "USER", "SHLVL", "_", "LD_LIBRARY_PATH")
+NEVER_KEYED = ("HOME", "PATH", "PWD", "OLDPWD", "TMPDIR", "USER", "SHLVL", "_", "LD_LIBRARY_PATH")
 
 
 def values_of(names: Sequence[str]) -> dict[str, str]:
@@ -44,8 +44,12 @@ def for_key(value: str, places: Places) -> str:
     return " ".join(places.for_key(words_of(value)))
 
 
+def is_python(path: str, script: bytes) -> bool:
+    return path.endswith(".py") or b"python" in script.partition(b"\n")[0]
+
+
 def mentioned_in(path: str, script: bytes) -> set[str]:
-    is_python = path.endswith(".py") or b"python" in script.partition(b"\n")[0]
-    found = re.findall(_MENTION_IN_PYTHON if is_python else _MENTION_ELSEWHERE, script)
-    named = {b"".join(names).decode() for names in found}.difference(_NEVER_KEYED)
-    return named.union(OF_PYTHON) if is_python else named
+    in_python = is_python(path, script)
+    found = re.findall(_MENTION_IN_PYTHON if in_python else _MENTION_ELSEWHERE, script)
+    named = {b"".join(names).decode() for names in found}.difference(NEVER_KEYED)
+    return named.union(OF_PYTHON) if in_python else named

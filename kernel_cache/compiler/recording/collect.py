@@ -8,15 +8,17 @@ import os
 
 from xxhash import xxh3_128_hexdigest
 
-from kernel_cache.compiler.dependencies import facts, variables
+from kernel_cache.compiler.dependencies import facts, loader_cache, variables
 from kernel_cache.compiler.dependencies.facts import Fact, Surveyor
-from kernel_cache.compiler.dependencies.places import is_outside_project
+from kernel_cache.compiler.dependencies.places import is_outside_project, is_system
 from kernel_cache.compiler.dependencies.reads import InputChangedError, Reads
 from kernel_cache.compiler.job import Job, Output
 from kernel_cache.compiler.recording.contents import Contents
+from kernel_cache.compiler.recording.mentions import mentioned_now
 from kernel_cache.compiler.recording.observed import observed_reads
 from kernel_cache.compiler.recording.plan import learn_plan
 from kernel_cache.compiler.scratch import Scratch
+from kernel_cache.compiler.watch.events import stamp_of
 from kernel_cache.errors import UncacheableError, describe
 from kernel_cache.pack.canonical import encode
 from kernel_cache.store.formats.deps import Group, Groups
@@ -61,6 +63,7 @@ class _Collector:
         files = [path for path in files if os.path.normpath(path) not in job.keyed_files]
         absent = [*reads.absent, *(path for path in optional if not os.path.exists(path))]
         self._add_files(files)
+        self._refuse_changes_since_opened(files)
         self._add_absent(absent)
         self._add_path_facts([*files, *absent, *reads.written])
         for program in sorted(set(reads.programs)):
@@ -69,13 +72,24 @@ class _Collector:
                 self._add_fact(facts.HOME, program)
         for library in sorted(set(reads.libraries)):
             self._add_fact(facts.LIBRARY, self.places.names_of(library)[0] if "/" in library else library)
+            # The loader passes over its index only for a library that it has found by a search path.
+            if "/" in library and (is_system(library) or library in self._indexed_paths()):
+                self._add_fact(facts.INDEXED, os.path.basename(library))
         for name in sorted(reads.probed_programs):
             # A compiler takes nothing from a program that it finds and does not run. A script may.
             if job.may_read_any_variable or not job.host.which(name):
                 self._add_fact(facts.FOUND, name)
         self._add_what_is_not_watched(files, output)
+        return self._by_id()
+
+    def _by_id(self) -> Groups:
         groups = (self._own_files, self._own_places, self._others, self._of_job)
         return {xxh3_128_hexdigest(encode(group)): group for group in groups}
+
+    def _indexed_paths(self) -> set[str]:
+        host = self._job.host
+        index = host.once("loader cache", loader_cache.read_index)
+        return host.once("indexed paths", lambda: {path for paths in index.values() for path in paths})
 
     def _add_files(self, paths: list[str]) -> None:
         changed = []
@@ -88,6 +102,14 @@ class _Collector:
                 changed.append(name)
         if changed:
             raise InputChangedError(f"{self.places.shown(changed[0])} changed while it was compiled")
+
+    def _refuse_changes_since_opened(self, files: list[str]) -> None:
+        """Compare each file with itself as it was opened. That needs no clock, and a file server's may be behind."""
+        wanted = set(files)
+        for trace in self._scratch.traces:
+            for spelt, stamp in trace.stamps.items():
+                if (path := self._scratch.locate(spelt)) in wanted and stamp_of(os.stat(path)) != stamp:
+                    raise InputChangedError(f"{self._scratch.shown(path)} changed while it was compiled")
 
     def _add_absent(self, paths: list[str]) -> None:
         # Remembered, since each CUDA kernel has the same thousand. A stale answer can only cause a miss.
@@ -132,6 +154,10 @@ class _Collector:
                 keyed |= variables.mentioned_in(path, script)
                 if b"=native" in script:
                     self._add_fact(facts.CPU, "-")
+            if any(event.path == "/proc/cpuinfo" for trace in self._scratch.traces for event in trace.events):
+                self._add_fact(facts.CPU, "-")
+            keyed |= mentioned_now(job, self._by_id())
+            self._of_job["programs"][str(Fact(facts.SEARCHED, "-", "-"))] = None
         for name in sorted(keyed):
             self._add_fact(facts.VARIABLE, name)
         values = (variables.values_of(list(keyed)) | job.environment).values()

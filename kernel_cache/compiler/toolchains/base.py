@@ -31,6 +31,7 @@ class Toolchain(Job):
     def __init__(self, kernel: Kernel, host: Host, program: Program) -> None:
         super().__init__(kernel.name, kernel.root, host, program)
         self.kernel = kernel
+        self.named_variables = kernel.env
 
     def words(self) -> list[str]:
         return [*self.program.command[1:], *self.kernel.flags]
@@ -111,10 +112,13 @@ class Toolchain(Job):
     def defines(self) -> list[str]:
         return [f"-D{name}={value}" for name, value in self.kernel.defines]
 
+    def plain_cuda_defines(self) -> list[str]:
+        return [define for define in self.defines() if re.fullmatch(r"-D\w{3,}=[\w=.+-]*", define)]
+
     def cuda_defines(self, scratch: Scratch) -> list[str]:
         """The flags for nvcc or NVRTC. Only plain values go on the command line: nvcc splits an option at commas
         and hands it to a shell, and a name such as `T` must come after CUDA's own templates."""
-        plain = [define for define in self.defines() if re.fullmatch(r"-D\w{3,}=[\w=.+-]*", define)]
+        plain = self.plain_cuda_defines()
         others = [define[2:].replace("=", " ", 1) for define in self.defines() if define not in plain]
         scratch.write("defines.h", os.fsencode("".join(f"#define {define}\n\n" for define in others)))
         return [*plain, "--pre-include", self.own_file(scratch, "defines.h")] if others else plain

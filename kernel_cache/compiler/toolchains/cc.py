@@ -87,7 +87,15 @@ class CcToolchain(FunctionToolchain):
 
     def question(self, flag: str) -> list[str]:
         flags = [*split_flags(self.flags())[0], "-c"] if self._as_object else link_arguments(self.flags())
-        return [*self.command(), "-x", self._language(), STAND_IN, "-x", "none", *flags, flag, "-o", "out"]
+        inputs = [STAND_IN]
+        # A wrapper may treat each file in its own way. Otherwise the kernels of a batch share one question.
+        if not self.is_plain_driver():
+            if self.kernel.text is None:
+                inputs = list(map(self.reach, self.sources()))
+            inputs += [*self.defines(), *self.include_flags()]
+            if len(self.sources()) > 1:  # one object cannot be asked of several sources
+                flags = link_arguments(self.flags())
+        return [*self.command(), "-x", self._language(), *inputs, "-x", "none", *flags, flag, "-o", "out"]
 
     def compile_binary(self, scratch: Scratch, names: Sequence[str]) -> Compiled:
         sources = self._sources = self._sources_naming(scratch, names)

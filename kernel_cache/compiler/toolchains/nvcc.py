@@ -52,7 +52,15 @@ class NvccToolchain(FunctionToolchain):
 
     def question(self, flag: str) -> list[str]:
         arguments = [f"--{self.kernel.output}", *self._targets(), *self.flags()]
-        return [*self.command(), *arguments, flag, f"{STAND_IN}.cu", "-o", f"{STAND_IN}.out"]
+        sources = [f"{STAND_IN}.cu"]
+        # A wrapper may treat each file in its own way. Otherwise the kernels of a batch share one question.
+        if not self.is_plain_driver():
+            arguments += [*self.plain_cuda_defines(), *self.include_flags()]
+            if self.kernel.text is None and set(map(language_of, self.sources())) == {"cuda"}:
+                sources = list(map(self.reach, self.sources()))
+            if len(sources) > 1:
+                arguments += ["-rdc=true", "-dlink"]
+        return [*self.command(), *arguments, flag, *sources, "-o", f"{STAND_IN}.out"]
 
     def compile_binary(self, scratch: Scratch, names: Sequence[str]) -> Compiled:
         kernel, archs = self.kernel, self._archs()

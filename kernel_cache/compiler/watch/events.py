@@ -1,5 +1,7 @@
 """The words in which a watcher reports. An event is one of these actions and a path, unless it says otherwise."""
 
+import os
+
 READ = "read"
 RUN = "run"
 LOOK = "look"  # asked whether the path exists, or what it is
@@ -18,3 +20,8 @@ DOUBT = "doubt"  # did something that cannot be followed, in words
 FROM_FOLDER = "/.//./"
 # A program looks for these paths to say that only what it reads between them is part of the compile.
 START_MARK, END_MARK = "/kcache-compile-starts", "/kcache-compile-ends"
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """Return what changes whenever a file's contents do, or another file takes its place."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

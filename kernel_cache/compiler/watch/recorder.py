@@ -46,6 +46,7 @@ class Recorder:
 
     def __init__(self, variables: Collection[str], folder: str) -> None:
         self.seen: dict[tuple[str, bytes], int] = {}
+        self.stamps: dict[bytes, tuple[int, ...]] = {}  # of each file that is read, as it was first opened
         self._memory = Memory()
         self._variables = {os.fsencode(name) for name in variables}
         self._folder = os.fsencode(folder)
@@ -136,9 +137,13 @@ class Recorder:
             return
         if path == events.START_MARK.encode():
             self.seen.clear()
+            self.stamps.clear()
             return
         try:
-            mode = os.stat(path, follow_symlinks=action != events.FOLLOW).st_mode
+            status = os.stat(path, follow_symlinks=action != events.FOLLOW)
         except (OSError, ValueError):
-            mode = 0
-        self.seen[action, path] = mode
+            self.seen[action, path] = 0
+            return
+        self.seen[action, path] = status.st_mode
+        if action in (events.READ, events.RUN):
+            self.stamps.setdefault(path, events.stamp_of(status))

@@ -36,6 +36,7 @@ class Trace(NamedTuple):
     status: int
     events: list[Event]
     parts: list[str]
+    stamps: dict[str, tuple[int, ...]]  # of each file that it read, as it was first opened
 
 
 def watch(
@@ -61,7 +62,7 @@ def watch(
         raise WatchRefusedError("this Python is embedded in another program")
     status = run([sys.executable, "-I", "-S", "-c", _START, _PACKAGES, folder])
     if status < 0:
-        return Trace(status, [], [])
+        return Trace(status, [], [], {})
     if status > 0:
         raise WatchRefusedError(f"the watcher failed with status {status}")
     with open(f"{folder}/report", "rb") as file:
@@ -71,7 +72,8 @@ def watch(
     seen = [Event(action, os.fsdecode(path), mode) for (action, path), mode in report["events"].items()]
     end = next((index for index, event in enumerate(seen) if event.path == events.END_MARK), None)
     parts = [f"{folder}/{name}" for name in os.listdir(folder) if name not in ("request", "report")]
-    return Trace(report["status"], seen[:end], parts)
+    stamps = {os.fsdecode(path): stamp for path, stamp in report["stamps"].items()}
+    return Trace(report["status"], seen[:end], parts, stamps)
 
 
 def why_refused() -> str | None:

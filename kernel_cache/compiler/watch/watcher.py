@@ -42,7 +42,7 @@ def main(folder: str) -> None:
         tree.serve(recorder, seconds)
     if tree.has_processes:
         recorder.doubt("it leaves a process running")
-    _report(folder, {"status": tree.status, "events": recorder.seen})
+    _report(folder, {"status": tree.status, "events": recorder.seen, "stamps": recorder.stamps})
     if tree.has_processes and os.fork() == 0:
         tree.serve_unrecorded()
 
