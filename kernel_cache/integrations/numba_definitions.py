@@ -11,11 +11,18 @@ from typing import Any, NamedTuple
 from kernel_cache.integrations.numba_bytecode import Import, Read, uses_of
 from kernel_cache.integrations.numba_extensions import Extensions, closure_of
 from kernel_cache.integrations.numba_libraries import full_name, is_library, is_pure, loaded, module_of
-from kernel_cache.integrations.numba_values import Definition, UnknownInputError, Use, is_plain_object, jitted_classes
+from kernel_cache.integrations.numba_values import (
+    Definition,
+    UnknownInputError,
+    Use,
+    is_kept_by_enum,
+    is_plain_object,
+    jitted_classes,
+)
 
 # Most special attributes, such as `__globals__` and `__file__`, lead out of what we have described.
 _HARMLESS_SPECIAL_ATTRIBUTES = frozenset(
-    {"__class__", "__init__", "__module__", "__name__", "__new__", "__qualname__", "__setattr__"}
+    {"__class__", "__delattr__", "__init__", "__module__", "__name__", "__new__", "__qualname__", "__setattr__"}
 )
 # Python and Numba keep their own books in these attributes of a class.
 _BOOKKEEPING = frozenset(
@@ -39,6 +46,7 @@ def parts_of(definition: Definition, extensions: Extensions) -> Iterator[Part]:
     if isinstance(value, jitted_classes()):
         yield from _jitted(value)
     elif isinstance(value, loaded("numba.core.types").Type):
+        yield from _extensions_of(value, extensions)
         yield from _jitclass_type(value)
     elif isinstance(value, ModuleType):
         yield Part("name", value.__name__, use)
@@ -52,10 +60,7 @@ def parts_of(definition: Definition, extensions: Extensions) -> Iterator[Part]:
 
 def _function_or_class(value: Any, use: Use, extensions: Extensions) -> Iterator[Part]:
     yield Part("name", full_name(value), use)
-    for number, extension in enumerate(extensions.of(value)):
-        # The key is left out where it is this value, or the extension would make Python seem to run it.
-        key = None if extension.key is value else extension.key
-        yield Part(f"extension {number}", tuple(extension._replace(key=key)), Use.RUN)
+    yield from _extensions_of(value, extensions)
     if isinstance(value, type):
         yield from _class(value, use)
     elif use is Use.COMPILED and extensions.of(value):
@@ -64,6 +69,13 @@ def _function_or_class(value: Any, use: Use, extensions: Extensions) -> Iterator
         yield from _function(value, use, extensions)
     else:
         raise UnknownInputError(full_name(value))
+
+
+def _extensions_of(value: Any, extensions: Extensions) -> Iterator[Part]:
+    for number, extension in enumerate(extensions.of(value)):
+        # The key is left out where it is this value, or the extension would make Python seem to run it.
+        key = None if extension.key is value else extension.key
+        yield Part(f"extension {number}", tuple(extension._replace(key=key)), Use.RUN)
 
 
 def _function(function: FunctionType, use: Use, extensions: Extensions) -> Iterator[Part]:
@@ -76,11 +88,12 @@ def _function(function: FunctionType, use: Use, extensions: Extensions) -> Itera
     yield Part("attributes", vars(function), use)
     uses = uses_of(function.__code__)
     closure = closure_of(function)
+    builtins = function.__builtins__  # type: ignore[attr-defined]
     for read in uses.reads:
         if read.is_cell:
             value = closure.get(read.name, _MISSING)
         else:
-            value = function.__globals__.get(read.name, function.__builtins__.get(read.name, _MISSING))
+            value = function.__globals__.get(read.name, builtins.get(read.name, _MISSING))
         yield from _follow(read, value, use, extensions)
     if use is Use.RUN:
         for statement in uses.imports:
@@ -156,9 +169,10 @@ def _class(kind: type, use: Use) -> Iterator[Part]:
     if use is Use.RUN and kind.__flags__ & _WRITTEN_IN_C:
         raise UnknownInputError(full_name(kind))
     yield Part("bases", (type(kind), kind.__bases__), use)
-    is_enum = issubclass(kind, enum.Enum)
+    left_out = set(_BOOKKEEPING)
     if issubclass(kind, enum.Enum):
         yield Part("members", dict(kind.__members__), use)
+        left_out.update(kind.__members__, filter(is_kept_by_enum, vars(kind)))
     if issubclass(kind, tuple):
         yield Part("defaults", getattr(kind.__new__, "__defaults__", None), use)
     for name, member in list(vars(kind).items()):
@@ -166,7 +180,7 @@ def _class(kind: type, use: Use) -> Iterator[Part]:
             # Compiled code cannot call the methods of a plain class.
             if use is Use.RUN:
                 yield Part(f".{name}", member, use)
-        elif not (is_enum or _is_special(name) or name in _BOOKKEEPING or _is_field(member)):
+        elif not (_is_special(name) or name in left_out or _is_field(member)):
             yield Part(f".{name}", member, use)
 
 

@@ -9,7 +9,14 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from kernel_cache.integrations.numba_libraries import derives_from, full_name, is_library, loaded
+from kernel_cache.integrations.numba_libraries import (
+    derives_from,
+    full_name,
+    is_library,
+    is_told_by_name,
+    loaded,
+    module_of,
+)
 
 
 class Extension(NamedTuple):
@@ -119,11 +126,20 @@ def _foreign_part(value: Any, seen: set[int]) -> Any:
         return value
     if derives_from(type(value), *_classes().made_for_the_program):
         return value
+    if _is_wrapper(value):
+        return value
     for part in _parts(value):
         foreign = _foreign_part(part, seen)
         if foreign is not None:
             return foreign
     return None
+
+
+def _is_wrapper(value: Any) -> bool:
+    """Whether the standard library or NumPy has made this callable around something that may be the program's."""
+    if isinstance(value, (MethodType, staticmethod)) or module_of(type(value)).startswith("numba."):
+        return False
+    return callable(value) and hasattr(value, "__name__") and not is_told_by_name(value)
 
 
 def _parts(value: Any) -> Iterable[Any]:

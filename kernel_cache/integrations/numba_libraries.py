@@ -1,7 +1,7 @@
 """Which code a Numba key may hold by its name alone, because a version in the key stands for it."""
 
 import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 _VERSIONED = frozenset({"numba", "llvmlite", "numpy"})
@@ -12,12 +12,16 @@ _STANDARD = frozenset(
 )
 _LIBRARIES = _VERSIONED | _STANDARD
 
+# No key holds a class's annotations, which may name anything. So only a few functions of these are pure.
+_READERS_OF_ANNOTATIONS = ("dataclasses", "typing")
+_PURE_WITH_ANNOTATIONS = frozenset({"asdict", "astuple", "cast", "replace"})
+
 # Python that runs during a compile, such as the body of an `@overload`, could read files, variables or the clock.
 # So it may use only what follows, whose results depend on nothing but their arguments.
 _PURE_MODULES = tuple(
     f"{name}."
     for name in (
-        *(_STANDARD - {"builtins", "random", "_random"}),
+        *(_STANDARD - {"builtins", "random", "_random", *_READERS_OF_ANNOTATIONS}),
         "llvmlite.ir",
         *("numba.core", "numba.cpython", "numba.experimental", "numba.extending", "numba.misc.special"),
         *("numba.np.arraymath", "numba.np.arrayobj", "numba.np.linalg", "numba.np.numpy_support", "numba.np.types"),
@@ -69,6 +73,23 @@ def is_library(value: Any) -> bool:
     return module_of(value).partition(".")[0] in _LIBRARIES
 
 
+def is_told_by_name(value: Any) -> bool:
+    """Whether the name of this callable of a library says what it is.
+
+    It does not for a method that is bound to an object, or for a wrapper such as `lru_cache` or `np.vectorize` makes.
+    """
+    if isinstance(value, (type, FunctionType, MethodDescriptorType, WrapperDescriptorType)):
+        return True
+    if type(value).__name__ == "cython_function_or_method":
+        return True
+    if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, (type(None), type, ModuleType)):
+        return True
+    for module in (module_of(value), str(getattr(value, "__module__", None))):
+        if module.partition(".")[0] in _LIBRARIES and getattr(sys.modules.get(module), value.__name__, None) is value:
+            return True
+    return False
+
+
 def full_name(value: Any) -> str:
     if isinstance(value, ModuleType):
         return value.__name__
@@ -89,6 +110,9 @@ def is_pure(value: Any) -> bool:
         return False
     if isinstance(value, type) and issubclass(value, (BaseException, loaded("numpy").generic)):
         return True
+    if module in _READERS_OF_ANNOTATIONS:
+        is_class_or_method = not isinstance(value, FunctionType) or "." in value.__code__.co_qualname
+        return is_class_or_method or value.__name__ in _PURE_WITH_ANNOTATIONS
     if module == "builtins":
         return value.__name__ in _PURE_BUILTINS
     if module.partition(".")[0] != "numpy" or module.startswith("numpy.random"):

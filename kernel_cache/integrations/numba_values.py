@@ -10,7 +10,15 @@ from types import CodeType, MappingProxyType, MethodType, ModuleType, SimpleName
 from typing import Any, NamedTuple
 
 from kernel_cache.integrations.numba_extensions import Extensions
-from kernel_cache.integrations.numba_libraries import derives_from, full_name, is_library, is_pure, loaded, module_of
+from kernel_cache.integrations.numba_libraries import (
+    derives_from,
+    full_name,
+    is_library,
+    is_pure,
+    is_told_by_name,
+    loaded,
+    module_of,
+)
 
 # Numba takes the address of a larger array, and not its contents.
 _LARGEST_FROZEN_ARRAY = 10**6
@@ -135,8 +143,7 @@ class Description:
         if isinstance(value, ModuleType):
             return self._module(value)
         if isinstance(value, enum.Enum):
-            # A member's own attributes are set by the methods of its class.
-            return self._all("member", kind, value.name, value.value)
+            return self._member(value)
         if isinstance(value, weakref.ref):
             return self._all("weak", value())
         if kind in (staticmethod, classmethod):
@@ -145,23 +152,33 @@ class Description:
             return self._all("property", value.fget, value.fset)
         if kind is functools.partial:
             return self._all("partial", value.func, value.args, value.keywords)
-        if kind is MethodType and not is_library(value):
+        if kind is MethodType and not (is_library(value) and is_told_by_name(value)):
             return self._all("method", value.__func__, value.__self__)
         if kind is object:
             return "object"
+        if self._extensions.of(value):
+            return self._definition(value)
         if is_plain_object(value):
             return self._all("object", kind, _state_of(value))
         if callable(value) and hasattr(value, "__name__"):
             return self._function_or_class(value)
         raise UnknownInputError(f"an object of the class {full_name(kind)}")
 
+    def _member(self, member: enum.Enum) -> str:
+        attributes = {}
+        if self._use is Use.RUN:  # compiled code can read only the value
+            attributes = {name: each for name, each in vars(member).items() if not is_kept_by_enum(name)}
+        return self._all("member", type(member), member.name, member.value, attributes)
+
     def _function_or_class(self, value: Any) -> str:
         name = full_name(value)
         is_made_at_run_time = "<locals>" in name or module_of(value) in ("abc", "types")
         if isinstance(value, type) and module_of(value) == "numba.core.typing.templates":
             is_made_at_run_time = getattr(loaded(value.__module__), value.__name__, None) is not value
-        if not is_library(value) or is_made_at_run_time or self._extensions.of(value):
+        if not is_library(value) or is_made_at_run_time:
             return self._definition(value)
+        if not is_told_by_name(value):
+            raise UnknownInputError(f"the wrapper or bound method {value.__name__}")
         return self._library(value)
 
     def _library(self, value: Any) -> str:
@@ -193,6 +210,11 @@ def jitted_classes() -> tuple[type, ...]:
         loaded("numba.np.ufunc.ufunc_base").UfuncBase,
         loaded("numba.stencils.stencil").StencilFunc,
     )
+
+
+def is_kept_by_enum(name: str) -> bool:
+    """Whether the `enum` module reserves this name of an attribute, as it does `_value_`."""
+    return name.startswith("_") and name.endswith("_")
 
 
 def is_plain_object(value: Any) -> bool:

@@ -40,11 +40,23 @@ def scale(x): ...
 def _(x): return lambda x: x * <<2|3>>
 
 def pick(x): ...
-def choose_step(): return <<2|3>>
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    step: int = <<2|3>>
+def choose_step(): return Settings().step
 @extending.overload(pick)
 def _(x):
     step = choose_step()
     return lambda x: x + step
+
+class Unit(enum.Enum):
+    FOOT = 1
+Unit.FOOT.length = <<2|3>>
+def length(): ...
+@extending.overload(length)
+def _():
+    found = Unit.FOOT.length
+    return lambda: found
 
 @extending.register_jitable
 def jitable(x, step=<<2|3>>): return x + step
@@ -57,6 +69,12 @@ def constant(_context):
 class Box:
     def __init__(self, x): self.x = x
     def scaled(self): return self.x * <<2|3>>
+
+@jitclass([("size", numba.int64)])
+class Bag:
+    def __init__(self): pass
+@extending.lower_getattr(Bag.class_type.instance_type, "size")
+def _(context, *_): return context.get_constant(numba.int64, <<2|3>>)
 
 @numba.vectorize
 def ufunc(x): return x * <<2|3>>
@@ -72,6 +90,10 @@ def case_default_of_a_jitable(): return other.jitable(10)
 def case_intrinsic(): return other.constant()
 @njit(cache=True)
 def case_jitclass(): return other.Box(10).scaled()
+@njit(cache=True)
+def case_lowering_for_a_jitclass(): return other.Bag().size
+@njit(cache=True)
+def case_attribute_of_an_enums_member(): return other.length()
 @njit(cache=True)
 def case_ufunc(): return other.ufunc(10)
 """,
@@ -288,43 +310,40 @@ def test_recache_replaces_the_entries_on_the_remote(fleet):
     assert later.stdout == "[2.]\n"
 
 
-def test_function_is_compiled_where_no_key_can_hold_its_inputs(fleet, tmp_path):
+def test_function_is_compiled_where_no_key_can_hold_its_inputs(fleet):
     other = """
-def from_environment(): ...
-@extending.overload(from_environment)
-def _():
-    step = int(os.environ["STEP"])
-    return lambda: step
+def overload_with(find_step):
+    def function(): ...
+    @extending.overload(function)
+    def _():
+        step = int(find_step())
+        return lambda: step
+    return function
 
-def from_file(): ...
-@extending.overload(from_file)
-def _():
-    with open(__file__ + ".txt") as file:
-        step = int(file.read())
-    return lambda: step
-
-STEP = int(os.environ["STEP"])
-with open(__file__ + ".txt", "w") as file:
-    file.write(str(STEP))
-callee = njit(lambda: STEP)
-callee()
+STEP = <<2|3>>
+os.environ["STEP"] = str(STEP)
+@dataclasses.dataclass
+class Fields:
+    step: "<<2|3>>"
+environment = overload_with(lambda: os.environ["STEP"])
+with open(__file__ + ".txt", "w") as written:
+    written.write(str(STEP))
+file = overload_with(lambda: open(__file__ + ".txt").read())
+wrapper = overload_with(functools.lru_cache(lambda: <<2|3>>))
+bound_method = overload_with("<<2|3>>".format)
+annotation = overload_with(lambda: dataclasses.fields(Fields)[0].type)
+stale_callee = njit(lambda: STEP)
+stale_callee()
 STEP = 0
 """
-    main = """
-@njit(cache=True)
-def environment(): return other.from_environment()
-@njit(cache=True)
-def file(): return other.from_file()
-@njit(cache=True)
-def stale_callee(): return other.callee()
-print(environment(), file(), stale_callee())
-"""
-    for step in (2, 3):
-        one = fleet(STEP=step)
-        misses = run_on(one, other, main)["misses"]
-        assert one.stdout == f"{step} {step} {step}\n"
-        assert [miss["reason"] for miss in misses] == ["uncacheable"] * 3
-        assert one.stderr.count("is not cached, because") == 3 and not list(one.cache.glob("*.bin"))
+    cases = ["environment", "file", "wrapper", "bound_method", "annotation", "stale_callee"]
+    main = "".join(f"@njit(cache=True)\ndef {case}(): return other.{case}()\nprint({case}())\n" for case in cases)
+    for is_new, step in ((False, "2"), (True, "3")):
+        one = fleet()
+        misses = run_on(one, other, main, is_new)["misses"]
+        assert one.stdout.split() == [step] * len(cases)
+        assert [(miss["name"], miss["reason"]) for miss in misses] == [(case, "uncacheable") for case in cases]
+        assert one.stderr.count("is not cached, because") == len(cases) and not list(one.cache.glob("*.bin"))
 
 
 def test_no_entry_holds_the_value_of_a_variable(fleet):
