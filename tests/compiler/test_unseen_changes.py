@@ -68,6 +68,18 @@ def test_variable_that_a_wrapper_reads_for_certain_kernels(outcome, tmp_path, mo
     assert seen == [(1, True), (2, True), (1, False)]
 
 
+def test_variable_that_a_wrapper_of_nvcc_reads_for_certain_files(cache, tmp_path, monkeypatch, need):
+    body = f'case "$*" in *answer.cu*) set -- -DSITE=$SITE "$@" ;; esac; exec {need("nvcc")} "$@"'
+    source = 'extern "C" __global__ void answer(int *x) { *x = SITE; }'
+    options = {"compiler": script(tmp_path / "wrapper", body), "arch": "compute_80"}
+    kernel, seen = source_kernel(tmp_path, source, "answer.cu", **options), []
+    for value in ("1234", "5678", "1234"):
+        monkeypatch.setenv("SITE", value)
+        build = build_kernel(kernel, cache)
+        seen.append((value.encode() in build.pack.binary, build.compiled))
+    assert seen == [(True, True), (True, True), (True, False)]
+
+
 def test_tool_that_asks_about_the_processor(cache, tmp_path, monkeypatch):
     tool = script(tmp_path / "tool", "grep -c avx /proc/cpuinfo > out.bin; true")
     kernel = source_kernel(tmp_path, "", command=[tool], outputs=["out.bin"])
