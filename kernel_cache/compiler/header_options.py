@@ -30,7 +30,7 @@ _JOINED_OPTIONS = ("-I", "-D", "-U", "-isystem", "-iquote", "-idirafter")
 _SWITCH = r"--[A-Za-z][\w+-]*|-[a-hj-zGOW][\w+-]*"
 _PLAIN_VALUE = r"\d+|true|false|on|off"
 # These read or write files whose names no option gives.
-_FINDS_ITS_OWN_FILES = r".*(pch|profile|modules|keep|save-temps|time).*"
+_FINDS_ITS_OWN_FILES = r".*(pch|profile|modules|keep|save-temps|time-trace).*|--?time"
 
 
 @dataclass

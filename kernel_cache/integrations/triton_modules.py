@@ -13,7 +13,7 @@ from typing import Any
 import triton
 from triton.runtime import build
 
-from kernel_cache import RuntimeHook, UncacheableError, host_target, included_files
+from kernel_cache import RuntimeHook, UncacheableError, host_target
 
 _HOOK = RuntimeHook("triton")
 _TRITON_FOLDER = Path(triton.__file__).parent
@@ -24,8 +24,7 @@ _last_build = threading.local()
 
 
 def watch_builds() -> None:
-    signature = inspect.signature(build._build)  # noqa: SLF001 (no public function is told the folders)
-    _HOOK.replace(build, "_build", None, partial(_build, signature))
+    _HOOK.install(_hook_build, build)
 
 
 def module_fields() -> dict[str, str]:
@@ -35,8 +34,15 @@ def module_fields() -> dict[str, str]:
 
 def why_module_is_not_shared() -> str | None:
     """Say what else the module that this thread has just built may have taken in. Each build is told of once."""
+    if _HOOK.why_off is not None:
+        return "kcache cannot see how this Triton builds it"
     reason: str | None = vars(_last_build).pop("reason", None)
     return reason
+
+
+def _hook_build(module: Any) -> None:
+    signature = inspect.signature(module._build)  # noqa: SLF001 (no public function is told the folders)
+    _HOOK.replace(module, "_build", None, partial(_build, signature))
 
 
 def _build(signature: inspect.Signature, original: Any, *arguments: Any, **options: Any) -> Any:
@@ -56,6 +62,8 @@ def _other_input(given: Mapping[str, Any]) -> str | None:
             return "it is linked with a static library"
     if _is_tritons(given["src"]):
         return None
+    from kernel_cache import included_files  # noqa: PLC0415 (a job that only hits should not wait for this import)
+
     try:
         files = included_files(Path(given["src"]).read_bytes(), beside=os.path.dirname(given["src"]))
     except UncacheableError as reason:

@@ -12,9 +12,11 @@ import triton
 
 from kernel_cache import UncacheableError
 
-_KNOB_GROUPS = ("compilation", "language", "nvidia", "amd")
-# Every other knob of those groups is in the key. These only show or repeat work, or say where something of this
-# host is. The hash of the back end stands for ptxas, and libdevice counts as an extern library.
+# Every other group of knobs is in the key, such as that of a back end which we do not know. The two knobs of
+# `runtime` that shape a kernel become its options.
+_GROUPS_WITHOUT_EFFECT = {"autotuning", "build", "cache", "proton", "redis", "runtime"}
+# Every other knob of the groups that count is in the key. These only show or repeat work, or say where something
+# of this host is. The hash of the back end stands for ptxas, and libdevice counts as an extern library.
 _KNOBS_WITHOUT_EFFECT = {
     *("always_compile", "override", "front_end_debugging"),
     *("dump_ir", "dump_nvptx", "dump_ptxas_log", "dump_amdgcn"),
@@ -42,7 +44,7 @@ def current_settings() -> dict[str, Any]:
     knobs = getattr(triton, "knobs", None)
     if knobs is None:
         return {name: os.environ.get(name) for name in _OLD_VARIABLES}
-    return {name: getattr(getattr(knobs, group), name) for group in _KNOB_GROUPS for name in _knobs_of(group)}
+    return {f"{group}.{name}": getattr(getattr(knobs, group), name) for group, name in _knobs_that_count()}
 
 
 def digest_of_settings(backend: Any, options: Any, variables: Mapping[str, str]) -> bytes:
@@ -50,7 +52,7 @@ def digest_of_settings(backend: Any, options: Any, variables: Mapping[str, str])
     settings = current_settings()
     if _has_passes_of_its_own(backend):
         raise UncacheableError("the program has added steps of its own to Triton's compiler")
-    if settings.get("swap_mir"):
+    if settings.get("amd.swap_mir"):
         raise UncacheableError("TRITON_SWAP_MIR replaces the compiler's output")
     for word in (getattr(options, "ptx_options", None) or "").split():
         if not re.fullmatch(_PLAIN_PTXAS_WORD, word):
@@ -63,8 +65,13 @@ def digest_of_settings(backend: Any, options: Any, variables: Mapping[str, str])
 
 
 @functools.cache
-def _knobs_of(group: str) -> list[str]:
-    return [name for name in getattr(triton.knobs, group).knob_descriptors if name not in _KNOBS_WITHOUT_EFFECT]
+def _knobs_that_count() -> list[tuple[str, str]]:
+    """Return the group and the name of each."""
+    found: list[tuple[str, str]] = []
+    for group, knobs in vars(triton.knobs).items():
+        if isinstance(knobs, triton.knobs.base_knobs) and group not in _GROUPS_WITHOUT_EFFECT:
+            found += [(group, name) for name in knobs.knob_descriptors if name not in _KNOBS_WITHOUT_EFFECT]
+    return found
 
 
 def _has_passes_of_its_own(backend: Any) -> bool:
@@ -80,8 +87,11 @@ def _contents(paths: Iterable[str]) -> list[str]:
     """Return the hashes of those paths that are files."""
     hashes = []
     for path in filter(os.path.isfile, paths):
-        status = os.stat(path)
-        hashes.append(_hash_of_file(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+        try:
+            status = os.stat(path)
+            hashes.append(_hash_of_file(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+        except OSError as error:
+            raise UncacheableError(f"a file that a setting names cannot be read: {error.strerror}") from None
     return hashes
 
 

@@ -144,3 +144,11 @@ def test_errors_are_pyopencls_own_and_what_cannot_be_keyed_is_not_cached(answer,
     assert answer("V", '#define NAME "v.h"\n#include NAME', f"-I {tmp_path}") == 5
     assert warnings() == ["kcache: k: is not cached, because <source> includes a file through a macro"]
     assert not list(root.glob("*.json"))
+
+
+def test_header_is_followed_in_the_working_folder_and_by_its_whole_path(answer, tmp_path):
+    def values(number):
+        write_all(tmp_path, {"here.h": f"#define HERE {number}", "far/away.h": f"#define AWAY {number}"})
+        return answer("HERE", '#include "here.h"', "-I ."), answer("AWAY", f"#include <{tmp_path}/far/away.h>")
+
+    assert [values(1), values(2)] == [(1, 1), (2, 2)]

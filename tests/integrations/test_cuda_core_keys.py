@@ -50,9 +50,13 @@ print(json.dumps(results))
     check_each_change(tmp_path, files | before, files | after)
 
 
-def test_recache_builds_a_kernel_again(tmp_path):
-    main = "from compiling import *\nstored('#define N 1')"
-    check_recache(tmp_path, {"compiling.py": COMPILING, "main.py": main}, "cuda_core", entries=1)
+def test_recache_builds_kernels_with_common_options_again(tmp_path):
+    main = """from compiling import *
+stored("#define N 1", std="c++20", lineinfo=True, max_register_count=32, ptxas_options=["-v"], diag_suppress=[177])
+options = ProgramOptions(arch="sm_90", link_time_optimization=True)
+Program("__global__ void nothing() {}", "c++", options).compile("ltoir", cache=ProgramCache())
+"""
+    check_recache(tmp_path, {"compiling.py": COMPILING, "main.py": main}, "cuda_core", entries=2)
 
 
 KNOBS = {

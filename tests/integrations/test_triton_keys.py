@@ -59,6 +59,8 @@ os.environ["NUMBER"] = str(conf.NUMBER)
 def rounded(value):
     return value.to(DTYPE).to(tl.float32)
 
+tl.tensor.rounded = rounded
+
 @triton.jit
 def with_default(value=conf.VALUE):
     return value
@@ -87,6 +89,7 @@ WAYS_TO_READ = {
     "through_getattr": "tl.store(x, getattr(conf, 'VALUE'))",
     "named_tuple": "tl.store(x, helpers.PAIR.second)",
     "global_of_a_callee": "tl.store(x, helpers.rounded(tl.load(x)))",
+    "added_method": "tl.store(x, tl.load(x).rounded())",
     "default_of_a_callee": "tl.store(x, helpers.with_default())",
     "chosen_builtin": "tl.store(x, conf.OPERATION(tl.load(x)))",
     "constexpr_function": "tl.store(x, helpers.from_module())",
