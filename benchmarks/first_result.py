@@ -38,6 +38,7 @@ TRITON = f"""import runpy
 kernels = runpy.run_path("{FIXTURES}/triton/kernels.py")"""
 PROGRAMS = {
     "torch.compile": TORCH,
+    "transformers": TORCH.replace('"mlp"', '"llama"'),
     "torch extension": TIMED.format(EXTENSION, "load_inline('ops', source, functions='twice').twice(torch.ones(2))"),
     "Triton": TIMED.format(TRITON, "list(map(kernels['compile_kernel'], kernels['KERNELS']))"),
     "JAX": TIMED.format(JAX, "jax.block_until_ready(jax.jit(jax.grad(loss))(weights, x))"),
@@ -72,6 +73,10 @@ def main(scratch, runtimes, cold_rounds, rounds):
         warm = [[seconds(each, program) for each in (node(**bundle), stock, ours)] for _ in range(rounds)]
         best = [*map(min, zip(*cold, strict=True)), *map(min, zip(*warm, strict=True))]
         print(f"| {name} | " + " | ".join(f"{each:.3g} s" for each in best) + " |", flush=True)
+        if name in ("torch.compile", "transformers"):
+            # The gate fails on any compile, and on a graph that cannot be cached.
+            node(**bundle).run(program, options=["--fail-on-miss"])
+            print(f"A new node compiles nothing, and takes {best[2] / best[3]:.2f}x a warm stock node's time")
         if name == "torch.compile":
             seconds(stock, write(TORCH + SAVE_MEGA.format(scratch / "mega")))
             mega = seconds(node(), write(LOAD_MEGA.format(scratch / "mega") + TORCH))

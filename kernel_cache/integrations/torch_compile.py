@@ -52,6 +52,7 @@ _loaded_by_program: set[str] = set()
 
 def hook_code_caches(codecache: Any) -> None:
     HOOK.replace(codecache, "compiled_fx_graph_hash", "gm example_inputs fx_kwargs inputs_to_check", _graph_key)
+    HOOK.replace(codecache.FxGraphCachePickler, "__init__", None, _hash_meshes_alike)
     HOOK.replace(codecache.GuardedCache, "iterate_over_candidates", "cls local remote_cache key", _candidates)
     HOOK.replace(codecache.FxGraphCache, "_write_to_local_cache", "key content", partial(_save, "graph"))
     HOOK.replace(codecache.InductorCacheArtifact, "populate_cache", "self", _note_loaded)
@@ -96,6 +97,14 @@ def _autograd_key(original: Any, mod: Any, example_inputs: Any, config: Any, *mo
         logger().info("kcache: a torch graph is traced on each node, because %s", printable(str(reason)))
         return key, lines
     return key + _COMPLETED + digest, lines
+
+
+def _hash_meshes_alike(original: Any, pickler: Any, *arguments: Any, **options: Any) -> None:
+    """A DTensor's mesh remembers its `hash()`, which differs in each process, so its FX graph would never hit."""
+    original(pickler, *arguments, **options)
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    if meshes is not None and type(pickler).__name__ == "FxGraphCachePickler":
+        pickler.dispatch_table[meshes.DeviceMesh] = lambda mesh: (type(mesh), (), mesh.__getstate__() | {"_hash": 0})
 
 
 def _is_shared(key: str) -> bool:

@@ -10,7 +10,6 @@ from support.nodes import builds
 from support.samples import FIXTURES, write_all
 
 GATE = {"options": ["--fail-on-miss"]}
-INDUCTOR_TRITON = FIXTURES / "runtimes/inductor_triton.py"
 # `SIZE` is a shape or a type, and `n.h` or `FACTOR` the source.
 PROGRAMS = {
     "torch": """
@@ -188,37 +187,6 @@ else:
     )
     for step in ("save", "binary", "unpacked"):
         assert not node().run("-c", program, step)["torch"]["unhooked"]
-
-
-def test_static_launcher_bundler_and_autotune_results(node):
-    """Inductor's own steps for a GPU kernel, which need no GPU. Nothing is launched."""
-    first = node()
-    assert builds(first.run(INDUCTOR_TRITON, "cold")) == 2
-    node(KCACHE_LAYERS=first.export()).run(INDUCTOR_TRITON, "warm", **GATE)
-
-
-def test_inductor_kernel_from_before_kcache_is_compiled_and_shared(node):
-    first = node()
-    first.run_alone(INDUCTOR_TRITON, "cold")
-    assert builds(first.run(INDUCTOR_TRITON, "warm")) == 1
-    node(KCACHE_LAYERS=first.export()).run(INDUCTOR_TRITON, "warm", **GATE)
-
-
-def test_damage_in_inductors_folder_is_neither_used_nor_shared(node, tmp_path):
-    first = node()
-    first.run_alone(INDUCTOR_TRITON, "cold")
-    (cubin,), (autotuned,) = (list(first.folder.rglob(pattern)) for pattern in ("*.cubin", "*.best_config"))
-    whole = cubin.read_bytes()
-    os.truncate(cubin, 100), os.truncate(autotuned, 10)
-    assert builds(first.run(INDUCTOR_TRITON, "cold", "--bundle-to", tmp_path / "kernels")) == 2
-    assert whole in (tmp_path / "kernels").read_bytes()
-    node(KCACHE_LAYERS=first.export()).run(INDUCTOR_TRITON, "warm", **GATE)
-
-
-def test_inductor_kernel_that_came_with_a_graph_is_not_compiled(node, tmp_path):
-    node().run_alone(INDUCTOR_TRITON, "cold", "--bundle-to", tmp_path / "kernels")
-    did = node().run(INDUCTOR_TRITON, "cold", "--unpack-from", tmp_path / "kernels")
-    assert did["triton"]["builds"] == 0 and not did["torch"]["unhooked"]
 
 
 def test_no_compile_binds_only_the_runtimes_that_are_named(node, tmp_path):

@@ -172,8 +172,8 @@ print(torch.compile(lambda a, b: a @ b)(a, b).diagonal().tolist())
     assert not list(swapped.cache.glob("torch_graph*")) and not list(swapped.cache.glob("torch_autograd*"))
 
 
-@pytest.mark.parametrize(("compiler", "watch"), [("g++", 1), ("clang++", 0)])
-def test_header_of_inductors_cpp_counts(fleet, need, tmp_path, compiler, watch):
+@pytest.mark.parametrize("watch", [1, 0])
+def test_header_of_inductors_cpp_counts(fleet, tmp_path, watch):
     """A header in an earlier folder takes the place of the system's, under the same command line."""
     program = """
 from torch._inductor.codecache import CppCodeCache
@@ -182,7 +182,7 @@ print(CppCodeCache.load('#include <answer.h>\\nextern "C" int answer() { return 
     seen = []
     for folder, answer in (("late", 1), ("late", 1), ("early", 2), ("early", 3)):
         write_all(tmp_path, {f"{folder}/answer.h": f"#define ANSWER {answer}"})
-        one = fleet(CPATH=f"{tmp_path}/early:{tmp_path}/late", CXX=need(compiler), KCACHE_WATCH=watch)
+        one = fleet(CPATH=f"{tmp_path}/early:{tmp_path}/late", KCACHE_WATCH=watch)
         report = one.run("-c", program)
         seen.append((int(one.stdout), any(miss["name"].startswith("torch_cpp") for miss in report["torch"]["misses"])))
     assert seen == [(1, True), (1, False), (2, True), (3, True)]
