@@ -1,11 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_result first_hit bundles insert fetch_ahead verify builds launcher launches enqueue triton_compile startup leaks release_1
+BENCHMARKS ?= first_result numba_librosa first_hit bundles insert fetch_ahead verify builds launcher launches enqueue triton_compile startup leaks release_1
 TORCH ?= 2.13.0
 RUNTIMES := $(abspath $(VENV))/runtimes-$(TORCH)
 MINDSPORE := $(abspath $(VENV))/mindspore
 NATIVE := kernel_cache/runtime/launch/repeat_call.c
 BIN := $(abspath $(VENV))/bin
+# A machine with a GPU often has a torch that fits its driver, and no package index.
+HAS_TORCH := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("torch") or "")')
+BESIDE_TORCH := $(abspath $(VENV))/beside-torch
+GPU := $(if $(HAS_TORCH),$(BESIDE_TORCH),$(RUNTIMES))
+SEEDS ?= 24
 
 .PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-release-1 test-runtimes lint bench stress kernel_meta clean
 
@@ -17,9 +22,8 @@ test: $(VENV)/.installed-dev
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; fi
 
 # Apart from the others, which load a double of the driver.
-test-gpu: $(VENV)/.installed-dev $(RUNTIMES)/.installed
-	"$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
-	PATH="$(RUNTIMES)/bin:$$PATH" "$(RUNTIMES)/bin/python" -m pytest -m gpu tests/large_runtimes $(PYTEST_ARGS)
+test-gpu: $(GPU)/.installed
+	PATH="$(GPU)/bin:$$PATH" "$(GPU)/bin/python" -m pytest -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests) $(PYTEST_ARGS)
 
 # Apart from the others, since it takes release 1 from the repository's history.
 test-release-1: $(VENV)/.installed-dev
@@ -58,11 +62,13 @@ bench: export FLASHINFER_PYTHON ?= $(abspath $(VENV))/flashinfer/bin/python
 bench: $(if $(filter launcher,$(BENCHMARKS)),$(if $(FLASHINFER_PYTHON),,$(VENV)/flashinfer/.installed))
 	$(PYTHON) -m venv "$(VENV)/bench"
 	rm -rf build
-	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all,runtimes]" torch==$(TORCH) apache-tvm-ffi diskcache cupy-cuda13x jax ninja numba
+	"$(VENV)/bench/bin/python" -m pip install --quiet ".[all,runtimes]" torch==$(TORCH) apache-tvm-ffi diskcache cupy-cuda13x jax librosa ninja numba transformers
 	for name in $(BENCHMARKS); do PATH="$$PATH:$(abspath $(VENV))/minio/bin" "$(VENV)/bench/bin/python" benchmarks/$$name.py || exit; done
 
-stress: $(VENV)/.installed-dev
+stress: export DIFFERENTIAL_SEEDS = $(SEEDS)
+stress: $(VENV)/.installed-dev $(RUNTIMES)/.installed
 	"$(BIN)/python" benchmarks/stress.py
+	$(MAKE) test test-runtimes PYTEST_ARGS="-k differential"
 
 # The example pairs. This needs nvcc, but no GPU.
 kernel_meta:
@@ -74,6 +80,17 @@ clean:
 $(RUNTIMES)/.installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv "$(@D)"
 	"$(@D)/bin/python" -m pip install --quiet torch==$(TORCH) --editable ".[dev,cuda,opencl,redis,large-runtimes]" triton
+	@touch "$@"
+
+# This borrows the packages of PYTHON, and changes none of them. With WHEELS, what it lacks comes from that folder.
+$(BESIDE_TORCH)/.installed: export PIP_NO_INDEX ?= $(if $(WHEELS),1,0)
+$(BESIDE_TORCH)/.installed: PIP = "$(@D)/bin/python" -m pip install --quiet $(WHEELS:%=--find-links "%")
+$(BESIDE_TORCH)/.installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv --without-pip "$(@D)"
+	$(PYTHON) -c 'import sys; print(f"import site; list(map(site.addsitedir, {sys.path[1:]}))")' \
+		>"$$("$(@D)/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torchs_python.pth"
+	$(PIP) "setuptools>=74.1"
+	$(PIP) --no-build-isolation --editable . cuda-bindings hypothesis pytest
 	@touch "$@"
 
 # MindSpore's AKG imports decorator, which its wheel does not ask for.
