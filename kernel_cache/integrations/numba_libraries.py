@@ -14,7 +14,7 @@ _LIBRARIES = _VERSIONED | _STANDARD
 
 # No key holds a class's annotations, which may name anything. So only a few functions of these are pure.
 _READERS_OF_ANNOTATIONS = ("dataclasses", "typing")
-_PURE_WITH_ANNOTATIONS = frozenset({"asdict", "astuple", "cast", "replace"})
+_PURE_WITH_ANNOTATIONS = frozenset({"asdict", "astuple", "cast", "replace", "_replace"})
 
 # Python that runs during a compile, such as the body of an `@overload`, could read files, variables or the clock.
 # So it may use only what follows, whose results depend on nothing but their arguments.
