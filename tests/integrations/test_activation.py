@@ -52,7 +52,11 @@ def test_unknown_name(tmp_path, kcache, monkeypatch):
     ("version", "caching", "reason"),
     [
         ("9.0.0", "", "its version is 9.0.0, and kcache knows"),
-        ("0.68.0", "class IndexDataCacheFile:\n    def load(self, key, more): ...", "load takes (self key more)"),
+        (
+            "0.68.0",
+            "class Cache:\n    def load_overload(self, key, more): ...\nNullCache = Cache",
+            "load_overload takes (self key more)",
+        ),
     ],
 )
 def test_runtime_that_is_not_recognised_is_left_alone_and_fails_the_gate(tmp_path, version, caching, reason):
