@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kernel_cache.graph.steps import GraphSteps as GraphSteps
     from kernel_cache.hardware.cpu import describe_cpu as describe_cpu, host_target as host_target
     from kernel_cache.integrations.hooks.activation import activate as activate
+    from kernel_cache.integrations.hooks.foreign_code import ForeignCode as ForeignCode
     from kernel_cache.integrations.hooks.included_files import included_files as included_files
     from kernel_cache.integrations.hooks.runtime_cache import RuntimeCache as RuntimeCache
     from kernel_cache.integrations.hooks.runtime_hook import RuntimeHook as RuntimeHook
@@ -76,6 +77,7 @@ _EXPORTS = {
     "hardware.cpu": "describe_cpu host_target",
     "integrations.hooks.activation": "activate",
     "integrations.hooks.runtime_hook": "RuntimeHook",
+    "integrations.hooks.foreign_code": "ForeignCode",
     "integrations.hooks.included_files": "included_files",
     "integrations.hooks.runtime_cache": "RuntimeCache",
     "manager": "KernelManager",

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from kernel_cache import host_target
+from kernel_cache import ForeignCode, host_target
 from kernel_cache.integrations.numba_libraries import loaded
 
 # Every other setting is in the key. These only say where things lie, what is reported, or how threads run.
@@ -16,6 +16,8 @@ _HARMLESS = frozenset(
         *("DISABLE_CUDA", "DISABLE_JIT", "ENABLE_CUDASIM", "FORCE_CUDA_CC"),
     }
 )
+
+_FOREIGN = ForeignCode(["numba", "llvmlite", "numpy", "scipy", "cffi", "colorama", "typing_extensions"])
 
 _seen: list[dict[str, Any]] = []
 
@@ -50,6 +52,7 @@ def common_fields(codegen: Any) -> dict[str, Any]:
         "host": host_target(),
         "processor": list(codegen.magic_tuple()),
         "settings": current_settings(),
+        "patches to Numba": _FOREIGN.digest_of_patches("numba"),
         # With SciPy installed, `np.convolve` and others add in another order.
         "blas": vars(loaded("numba.np.arraymath"))["_HAVE_BLAS"],
     }

@@ -9,21 +9,23 @@ elsewhere. There are two kinds:
 """
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
-from kernel_cache import UncacheableError
+from kernel_cache import ForeignCode, UncacheableError
+from kernel_cache.integrations.hooks.foreign_code import closure_of
 
 # The namespaces of the operators that torch itself defines, traces and lowers.
 OWN_OPERATORS = ("aten", "prims")
-# torch, what its compiler imports, and our own hooks.
-_OWN_PACKAGES = {
-    *("torch", "torchgen", "functorch", "triton", "sympy", "mpmath", "numpy", "networkx", "jinja2", "optree"),
-    *("filelock", "tabulate", "tqdm", "typing_extensions", "kernel_cache", *sys.stdlib_module_names),
-}
+# Whatever is neither torch's, nor from a package that its compiler imports.
+FOREIGN = ForeignCode(
+    [
+        *("torch", "torchgen", "functorch", "triton", "sympy", "mpmath", "numpy", "networkx", "jinja2", "optree"),
+        *("filelock", "tabulate", "tqdm", "typing_extensions"),
+    ]
+)
 # torch runs this pass before it makes a key, unless the pass has a `uuid` to put in the key.
 _SETTINGS_BEFORE_THE_KEY = ("pre_grad_custom_pass",)
 
@@ -63,7 +65,7 @@ class Additions:
             if find_parts is None or id(value) in _searched_functions or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
-            if callable(value) and is_from_elsewhere(value):
+            if callable(value) and FOREIGN.is_foreign(value):
                 raise UncacheableError(f"{_name_of(value)} is in {place}, and torch's key does not cover it")
             if isinstance(value, dict):
                 entries = [each for each in list(value.items()) if id(each[1]) not in _searched_functions]
@@ -77,8 +79,8 @@ class Additions:
                 continue
             if isinstance(value, (staticmethod, classmethod)):
                 value = value.__func__
-            if callable(value) and is_from_elsewhere(value):
-                self.replaced[f"{place}.{name}"] = list(_describe(value, None, {}))
+            if callable(value) and FOREIGN.is_foreign(value):
+                self.replaced[f"{place}.{name}"] = FOREIGN.describe(value)
             elif not isinstance(value, type):
                 self.search(f"{place}.{name}", value)
             elif value.__module__ == place:  # any other class is searched with its own module
@@ -116,30 +118,13 @@ def operator_name(value: Any) -> str | None:
     return None
 
 
-def is_from_elsewhere(value: Any) -> bool:
-    """Whether a function, a class, or the class of an object was defined outside torch and what it imports."""
-    if not isinstance(value, FunctionType):
-        return not _is_own(value.__module__ if isinstance(value, type) else type(value).__module__)
-    # A wrapper takes on the `__module__` of what it wraps, but keeps its own globals.
-    module = value.__globals__.get("__name__", "")
-    if _is_own(module):
-        return False
-    # What `namedtuple` and its like generate has neither a file nor a module.
-    return module in sys.modules or not value.__code__.co_filename.startswith("<")
-
-
-@functools.cache
-def _is_own(module: object) -> bool:
-    return str(module).partition(".")[0] in _OWN_PACKAGES
-
-
 @functools.cache
 def _parts_finder(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     """Return the function that lists what an object of this kind holds, or None if it can lead to no code."""
     if issubclass(kind, (dict, list, tuple)):
         return list
     if issubclass(kind, FunctionType):
-        return _closure_of
+        return closure_of
     if issubclass(kind, (MethodType, staticmethod, classmethod)):
         return lambda method: [method.__func__]
     if issubclass(kind, functools.partial):
@@ -153,61 +138,6 @@ def _parts_finder(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     return None
 
 
-def _closure_of(function: FunctionType) -> list[Any]:
-    values = list(function.__defaults__ or ())
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # a variable that was never set
-            continue
-    return values
-
-
 def _name_of(value: Any) -> str:
     named = value if isinstance(value, (type, FunctionType)) else type(value)
     return f"{named.__module__}.{named.__qualname__}"
-
-
-def _describe(value: Any, names: Collection[str] | None, seen: dict[object, object]) -> Iterator[object]:
-    """Yield a replacement's code, and the values that it names. Of an object, only the attributes in `names` count."""
-    if (id(value), names) in seen:
-        return
-    seen[id(value), names] = value
-    if isinstance(value, str):
-        yield value, os.environ.get(value) if value.isidentifier() else None
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names, list(_describe(value.co_consts, names, seen))
-    elif isinstance(value, (set, frozenset)):
-        yield sorted(map(repr, value))
-    elif isinstance(value, (dict, list, tuple)):
-        items = value.items() if isinstance(value, dict) else value
-        yield [list(_describe(item, names, seen)) for item in items]
-    elif isinstance(value, FunctionType) and is_from_elsewhere(value):
-        used = tuple(_names_in(value.__code__))
-        read = [value.__globals__.get(name) for name in used]
-        yield from _describe([value.__code__, value.__kwdefaults__, _closure_of(value), read], used, seen)
-    elif isinstance(value, (MethodType, staticmethod, classmethod, functools.partial)):
-        yield from _describe([getattr(value, "__self__", None), *_parts_of(value)], names, seen)
-    elif is_from_elsewhere(value) or (isinstance(value, ModuleType) and not _is_own(value.__name__)):
-        attributes = getattr(value, "__dict__", {})
-        used_attributes = {name: each for name, each in attributes.items() if names is None or name in names}
-        bases = value.__bases__ if isinstance(value, type) else type(value)
-        yield from _describe([used_attributes, bases], names, seen)
-    elif isinstance(value, ModuleType):
-        yield value.__name__
-    elif isinstance(value, FunctionType):
-        yield _name_of(value)
-    else:
-        yield repr(value).partition(" at 0x")[0]
-
-
-def _parts_of(value: Any) -> Iterable[Any]:
-    find_parts = _parts_finder(type(value))
-    return find_parts(value) if find_parts else []
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

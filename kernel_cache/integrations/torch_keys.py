@@ -19,9 +19,9 @@ import torch
 
 from kernel_cache import UncacheableError
 from kernel_cache.integrations.torch_additions import (
+    FOREIGN,
     OWN_OPERATORS,
     Additions,
-    is_from_elsewhere,
     operator_name,
     settings_in,
 )
@@ -100,7 +100,7 @@ def _is_plain_step(node: Any) -> bool:
     if node.op in ("placeholder", "output"):
         return True
     if node.op == "call_method":
-        return not is_from_elsewhere(getattr(torch.Tensor, node.target, None))
+        return not FOREIGN.is_foreign(getattr(torch.Tensor, node.target, None))
     if node.op != "call_function":
         return False
     if name := operator_name(node.target):

@@ -16,7 +16,7 @@ import triton
 from triton._C.libtriton import ir
 from triton.compiler.compiler import ASTSource, IRSource
 
-from kernel_cache import UncacheableError
+from kernel_cache import ForeignCode, UncacheableError
 from kernel_cache.integrations.triton_settings import digest_of_settings
 from kernel_cache.integrations.triton_values import digest_of_values, outer_names
 
@@ -24,6 +24,7 @@ from kernel_cache.integrations.triton_values import digest_of_values, outer_name
 _QUOTED = r'"(?:[^"\\]|\\.)*"(:\d+:\d+)?'
 # Inductor imports these modules, under these names, for each kernel that it writes.
 _INDUCTORS_NAMES = {"triton", "tl", "tl_math", "libdevice", "triton_helpers"}
+_FOREIGN = ForeignCode(["triton", "numpy", "torch", "typing_extensions", "importlib_metadata"])
 
 
 class Compile:
@@ -39,6 +40,7 @@ class Compile:
     def fields(self) -> dict[str, Any]:
         """Return the fields that make Triton's hash a whole key, or raise UncacheableError."""
         fields = {"settings": digest_of_settings(self._backend, self._options, self._environment)}
+        fields["patches to Triton"] = _FOREIGN.digest_of_patches("triton")
         if type(self._source) is IRSource:  # Triton's hash holds its text
             return fields | {"stage": self._source.ext}
         self._values = self._digest_of_values()

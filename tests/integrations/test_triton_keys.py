@@ -168,6 +168,38 @@ def test_settings_are_in_the_key(tmp_path):
     check_each_change(tmp_path, files | {"conf.py": "ON = False"}, files | {"conf.py": "ON = True"})
 
 
+PATCHED = """
+from compiling import *
+import conf
+
+def with_patch(owner, name, patch):
+    @triton.jit
+    def kernel(x):
+        tl.store(x, tl.load(x) * 3)
+    stock = vars(owner)[name]
+    setattr(owner, name, patch(getattr(owner, name)))
+    try:
+        return code_of(kernel)
+    finally:
+        setattr(owner, name, stock)
+
+def of_operator(multiply):
+    return lambda a, b, _semantic=None: multiply(a, conf.FACTOR, _semantic=_semantic)
+def of_back_end(make_ptx):
+    return lambda *arguments: make_ptx(*arguments).replace("0f40400000", conf.BITS)
+print(json.dumps({
+    "operator": with_patch(tl.tensor, "__mul__", of_operator),
+    "back end": with_patch(triton.backends.backends["nvidia"].compiler, "make_ptx", of_back_end),
+}))
+"""
+
+
+def test_patches_to_triton_are_in_the_key(tmp_path):
+    files = {"compiling.py": COMPILING, "main.py": PATCHED}
+    before, after = "FACTOR, BITS = 5, '0f40A00000'", "FACTOR, BITS = 7, '0f40E00000'"
+    check_each_change(tmp_path, files | {"conf.py": before}, files | {"conf.py": after})
+
+
 # Nothing can be timed without a GPU, so each case says which configuration is the fastest.
 TUNING = """
 from compiling import *

@@ -31,10 +31,11 @@ def partition(mesh, arguments, result):
 scale.def_partition(partition=partition, sharding_rule="i -> i")
 """
 PASS = """
+from jaxlib import _hlo
 def rewrite(serialized):
-    module = jax._src.lib._hlo.HloModule.from_serialized_hlo_module_proto(serialized)
+    module = _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
     text = module.to_string().replace(" tan(", " OPERATION(")
-    return jax._src.lib._hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+    return _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
 jax.extend.xla.register_hlo_module_transformation(rewrite, name="rewrite")
 """
 EXTENDED = """
@@ -102,7 +103,7 @@ compiles, stock = [], compiler.backend_compile_and_load
 compiler.backend_compile_and_load = lambda *arguments: compiles.append(1) or stock(*arguments)
 def run(factor=2, **options):
     program = jax.jit(lambda x: factor * x).lower(np.float32(3)).compile(options)
-    assert program(np.float32(3)) == 3 * factor
+    assert float(program(np.float32(3))) == 3 * factor
 def run_with(name, value, factor=2, **options):
     before = getattr(jax.config, name)
     jax.config.update(name, value)
@@ -215,7 +216,7 @@ def run(name, ranks=range(count)):
     if rank in ranks:
         program, sharding = build(name, ranks)
         x = jax.make_array_from_callback((6,), sharding, lambda part: np.arange(6, dtype=np.float32)[part])
-        assert program(x).addressable_data(0) == 15 * len(name)
+        assert float(program(x).addressable_data(0)) == 15 * len(name)
 def in_threads(*names):
     threads = [threading.Thread(target=build, args=[name]) for name in (names[::-1] if rank else names)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]

@@ -194,11 +194,21 @@ def test_change_in_another_file_is_seen(fleet, node, kind):
     assert json.loads(changed.stdout) == right
 
 
-def test_extension_that_the_function_does_not_name_is_seen(fleet):
-    other = """
+EXTENSION = """
 @extending.overload_method(numba.types.Integer, "scaled")
 def _(x): return lambda x: x * <<2|3>>
 """
+PATCH = """
+@extending.overload_method(numba.types.Integer, "scaled")
+def _(x): return lambda x: x * 77
+def constant(self, builder, kind, value, stock=numba.core.base.BaseContext.get_constant_generic):
+    return stock(self, builder, kind, <<2|3>> if type(value) is int and value == 77 else value)
+numba.core.base.BaseContext.get_constant_generic = constant
+"""
+
+
+@pytest.mark.parametrize("other", [EXTENSION, PATCH], ids=["extension", "patch"])
+def test_addition_to_numba_that_the_function_does_not_name_is_seen(fleet, other):
     main = "print(njit(cache=True)(lambda x: x.scaled())(10))"
     nodes = [fleet(), fleet(), fleet()]
     built = [run_on(each, other, main, is_new)["builds"] for each, is_new in zip(nodes, (0, 1, 0), strict=True)]
