@@ -162,13 +162,10 @@ class Program:
             return None
 
     def _serialize(self, executable: Any, jax_key: str) -> bytes:
-        data: bytes
         if self._is_compiled_here:
-            data = self._compiler.compilation_cache.compress_executable(executable.serialize())
-        else:
-            # Another process compiled it for all, and an executable that was loaded is saved without its code.
-            data = self._compiler.distributed.global_state.client.key_value_try_get_bytes(jax_key)
-        return data
+            return bytes(self._compiler.compilation_cache.compress_executable(executable.serialize()))
+        # Another process compiled it for all, and an executable that was loaded is saved without its code.
+        return bytes(self._compiler.distributed.global_state.client.key_value_try_get_bytes(jax_key))
 
     def _target(self) -> str:
         capability = str(getattr(self._backend.local_devices()[0], "compute_capability", ""))  # "9.0", or "gfx942"

@@ -61,7 +61,7 @@ class Additions:
         pending = [value]
         while pending:
             value = pending.pop()
-            find_parts = _parts_finder(type(value))
+            find_parts = _parts_finder(value)
             if find_parts is None or id(value) in _searched_functions or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
@@ -75,7 +75,7 @@ class Additions:
 
     def _search_attributes(self, place: str, owner: Any) -> None:
         for name, value in list(vars(owner).items()):
-            if id(value) in _searched_functions or _parts_finder(type(value)) is None:
+            if id(value) in _searched_functions or _parts_finder(value) is None:
                 continue
             if isinstance(value, (staticmethod, classmethod)):
                 value = value.__func__
@@ -118,8 +118,13 @@ def operator_name(value: Any) -> str | None:
     return None
 
 
+def _parts_finder(value: Any) -> Callable[[Any], Iterable[Any]] | None:
+    kind: Any = type(value)
+    return _finder_for(kind)
+
+
 @functools.cache
-def _parts_finder(kind: type) -> Callable[[Any], Iterable[Any]] | None:
+def _finder_for(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     """Return the function that lists what an object of this kind holds, or None if it can lead to no code."""
     if issubclass(kind, (dict, list, tuple)):
         return list

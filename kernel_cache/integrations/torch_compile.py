@@ -168,9 +168,10 @@ def _candidates(original: Any, cls: Any, local: bool, remote_cache: Any, key: st
     is_loading = HOOK.caller(
         lambda frame: frame.f_code.co_filename.endswith("/standalone_compile.py") and "load" in frame.f_code.co_name
     )
-    of_torch = original(cls, local and (key in _loaded_by_program or is_loading is not None), remote_cache, key)
+    reads_folder = local and (key in _loaded_by_program or is_loading is not None)
+    of_torch: Iterator[Candidate] = iter(original(cls, reads_folder, remote_cache, key))
     if not local or not _is_shared(key):
-        return iter(of_torch)
+        return of_torch
     return itertools.chain(of_torch, _our_candidates(original, cls, kind, key))
 
 

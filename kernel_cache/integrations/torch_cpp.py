@@ -82,7 +82,8 @@ def _headers_of(command: list[str], target: str) -> list[str]:
     from kernel_cache.compiler.preprocess import hash_of_headers  # noqa: PLC0415 (a job on a GPU may need no C++)
 
     sources = [word for word in command if word.endswith(".cpp")]
-    flags, forced_headers = [], []
+    flags: list[str] = []
+    forced_headers = []
     for word, before in with_previous(command[1:]):
         # A precompiled header has a name in this node's folder, so its text is put before the source instead.
         if before in ("-include", "-include-pch") and word in _precompilers:

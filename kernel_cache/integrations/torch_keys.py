@@ -7,6 +7,7 @@ Both functions return a digest to add to torch's key, or raise UncacheableError.
 """
 
 import operator
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,8 +46,7 @@ def autograd_digest(graph: Any, inputs: Sequence[Any], decompositions: Any, inne
     if torch._functorch.config.force_autograd_cache:
         raise UncacheableError("its compiler may not be Inductor")
     for registration in torch.library._impls:
-        namespace, _, dispatch_key = registration.split("/")
-        if namespace == "aten" and not re.fullmatch(_DEVICE_KERNELS, dispatch_key):
+        if _may_change_tracing(*registration.split("/")):
             raise UncacheableError(f"the program has registered {registration}")
 
     additions = Additions(operators=())
@@ -77,6 +77,16 @@ def graph_digest(graph: Any, inputs: Sequence[Any]) -> str:
         "triton kernels": [_tuning_of(node) for node in _nodes_of(graph) if "kernel_idx" in node.kwargs],
     }
     return _digest(facts, _describe_nodes(graph, inputs), additions.replaced, _settings(graph, inputs))
+
+
+def _may_change_tracing(namespace: str, name: str, dispatch_key: str) -> bool:
+    """Whether a kernel that Python has registered runs while one of torch's operators is traced, and is not torch's."""
+    if namespace != "aten" or re.fullmatch(_DEVICE_KERNELS, dispatch_key):
+        return False
+    in_torch = re.escape(os.path.join(os.path.dirname(torch.__file__), ""))
+    # torch's own helpers, such as `torch.library.impl`, would hide who has called them.
+    registered_by_torch = rf"(?m)^{dispatch_key}(\[alias\])?: registered at {in_torch}(?!_?library)"
+    return re.search(registered_by_torch, torch._C._dispatch_dump(f"aten::{name}")) is None
 
 
 def _require_plain_graph(graph: Any, inputs: Sequence[Any]) -> None:
@@ -213,7 +223,7 @@ def _settings(graph: Any, inputs: Sequence[Any]) -> dict[str, object]:
     if any(device.type == "cpu" for device in devices):
         settings["threads"] = torch.get_num_threads() if _has_threads_in_code() else None
     if settings["gpu"] is not None:
-        settings["gpus"] = sorted({gpu_model(device) for device in devices if device.type not in ("cpu", "meta")})
+        settings["gpus"] = sorted({str(gpu_model(device)) for device in devices if device.type not in ("cpu", "meta")})
         settings["triton"] = _triton_settings()
     return settings
 

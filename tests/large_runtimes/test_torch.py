@@ -102,10 +102,17 @@ def kernel_of_attention():
             attend(x)
     return torch.tensor(any("flash" in event.name for event in profile.events()))
 
+def kernel_registered_for_one_of_torchs_operators():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("tril", lambda x, diagonal=0: x @ x @ x if NEW else x @ x, "AutogradCPU")
+    result = torch.compile(lambda x: x.tril())(square(2, 0, 0, 2))
+    library._destroy()
+    return result
+
 cases = [
     gradient_of_a_custom_operator, what_a_custom_operator_mutates, type_of_a_custom_operators_output,
     body_of_a_composite_operator, function_behind_a_checkpoint, code_of_a_tensor_subclass, inputs_that_overlap,
-    kernel_of_attention,
+    kernel_of_attention, kernel_registered_for_one_of_torchs_operators,
 ]
 print(json.dumps({case.__name__: case().tolist() for case in cases}))
 """
