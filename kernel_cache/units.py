@@ -83,8 +83,8 @@ def parse_moment(value: object, now: float, *, to_delete: bool = False) -> float
     else:
         moment = now - parse_duration(value)
     if to_delete and moment > now + _CLOCK_SKEW_SECONDS:
-        advice = "a number counts seconds since 1970, and not milliseconds; or write an age such as 30d"
-        raise ArgumentError(f"{brief(value)} is in the future, so everything is older; {advice}")
+        advice = "write an age such as 30d, an earlier date, or seconds since 1970"
+        raise ArgumentError(f"{brief(value)} is in the future; {advice}")
     return moment
 
 

@@ -11,7 +11,7 @@ elsewhere. There are two kinds:
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from kernel_cache import ForeignCode, UncacheableError
@@ -44,11 +44,11 @@ class Additions:
         self._operators = operators
         self._seen: dict[int, object] = {}  # with the objects, so that no id is used again
 
-    def search_modules(self, packages: tuple[str, ...]) -> None:
-        """Search the modules that are loaded, among these and under them."""
+    def search_modules(self, packages: tuple[str, ...], modules: tuple[str, ...] = ()) -> None:
+        """Search what is loaded of the `modules`, of the `packages`, and of the modules in those packages."""
         inside = tuple(f"{package}." for package in packages)
         for name, module in list(sys.modules.items()):
-            if module is None or not (name in packages or name.startswith(inside)):
+            if module is None or not (name in packages or name in modules or name.startswith(inside)):
                 continue
             if hasattr(type(module), "save_config"):
                 self._search_settings(name, module)
@@ -76,6 +76,9 @@ class Additions:
     def _search_attributes(self, place: str, owner: Any) -> None:
         for name, value in list(vars(owner).items()):
             if id(value) in _searched_functions or _parts_finder(value) is None:
+                continue
+            # These are Python's builtins, and what Dynamo installs beside a function that it has compiled.
+            if name.startswith("__") and isinstance(owner, ModuleType):
                 continue
             if isinstance(value, (staticmethod, classmethod)):
                 value = value.__func__

@@ -10,7 +10,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from types import BuiltinFunctionType, FunctionType
@@ -30,7 +30,8 @@ from kernel_cache.integrations.torch_triton import gpu_model
 
 # The modules whose code runs in each step.
 _OF_INDUCTOR = ("torch._inductor",)
-_OF_TRACING = ("torch._functorch", "torch._decomp", "torch._refs", "torch.functional", "torch.nn.functional")
+_OF_TRACING = ("torch._functorch", "torch._decomp", "torch._refs")
+_OF_FUNCTIONS = ("torch", "torch._C._nn", "torch._VF", "torch._tensor", "torch.functional", "torch.nn.functional")
 # The getters of torch's switches for its back ends, such as which kernel of attention it may choose.
 _BACKEND_SWITCH = r"_get_(cpu_allow|cublas|cudnn|miopen|mkldnn|onednn|nnpack|qengine|float32|\w*sdp)\w*"
 _NATIVE_FUNCTIONS = r"torch(\._C(\.\w+)?)?|_operator|math|builtins"
@@ -51,9 +52,9 @@ def autograd_digest(graph: Any, inputs: Sequence[Any], decompositions: Any, inne
 
     additions = Additions(operators=())
     additions.search("the arguments of compile_fx", [decompositions, inner_compile])
-    additions.search_modules((*_OF_INDUCTOR, *_OF_TRACING, "torch._tensor"))
+    additions.search_modules((*_OF_INDUCTOR, *_OF_TRACING), _OF_FUNCTIONS)
     tracing = {
-        "decompositions": sorted(map(str, decompositions or ())),
+        "decompositions": _names_in_table(decompositions or {}),
         "modes": [torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()],
         "autocast": {kind: _autocast_type(kind) for kind in torch._C._autocast_supported_devices()},
         "einsum": [torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy],
@@ -155,11 +156,26 @@ def _is_a_number_note(name: str, note: Any) -> bool:
 
 def _describe_value(value: Any) -> object:
     if not isinstance(value, torch.Tensor):
-        return type(value).__name__
-    described = [value.dtype, value.device.type, value.layout, value.shape]
+        return type(value).__name__, _range_of(value)
+    described = [value.dtype, value.device.type, value.layout, value.shape, list(map(_range_of, value.shape))]
     if value.layout is torch.strided:
         described += [value.stride(), value.storage_offset()]
     return described
+
+
+def _range_of(size: Any) -> object:
+    """A graph is compiled for the range that `mark_dynamic` gave, and its guards would hold a job to that range."""
+    if not isinstance(size, torch.SymInt) or getattr(size.node, "shape_env", None) is None:
+        return None
+    return size.node.shape_env.bound_sympy(size.node.expr)
+
+
+def _names_in_table(table: Mapping[Any, Any]) -> list[tuple[str, str]]:
+    """Say which function each of torch's operators has, since a program may choose among torch's own functions."""
+    own = [each for each in table.items() if getattr(each[0], "namespace", None) in OWN_OPERATORS]
+    named = [(str(operator), getattr(function, "__qualname__", "")) for operator, function in own]
+    # An operator with no lowering gets a fallback when it is first compiled, so a fallback counts as none.
+    return sorted(each for each in named if not each[1].startswith("fallback_handler."))
 
 
 def _storage_numbers(values: Iterable[Any]) -> list[int]:
@@ -207,6 +223,8 @@ def _settings(graph: Any, inputs: Sequence[Any]) -> dict[str, object]:
         "versions": [sys.version_info[:2], torch.version.git_version, sys.modules["sympy"].__version__],
         "default type": torch.get_default_dtype(),
         "gpu": gpu_model(),
+        "lowerings": _names_in_table(sys.modules["torch._inductor.lowering"].lowerings),
+        "flushes denormals": sys.float_info.min / 2 == 0,  # as `set_flush_denormal` has the processor do
     }
     for name, getter in vars(torch._C).items():
         if re.fullmatch(_BACKEND_SWITCH, name):

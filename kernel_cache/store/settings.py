@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, blaming, brief, without_passwords
 from kernel_cache.pack.files import read_toml
-from kernel_cache.units import parse_count, parse_duration, parse_size, parse_switch
+from kernel_cache.units import parse_count, parse_duration, parse_size_to_keep, parse_switch
 
 if TYPE_CHECKING:
     from kernel_cache.store.formats.signing import Signer, Trust
@@ -100,7 +100,7 @@ def trust_of(keys: object) -> Trust | None:
 # Whoever can write a shared directory must not be able to choose these for its users.
 NOT_IN_FILE = ("remote", "job", "signing_key", "trusted_keys", "recache")
 PARSERS: Mapping[str, Callable[[object], Any]] = {
-    "max_size": parse_size,
+    "max_size": parse_size_to_keep,
     "max_entries": parse_count,
     "layers": _parse_layers,
     "remote": _parse_remotes,

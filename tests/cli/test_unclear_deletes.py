@@ -20,6 +20,7 @@ REFUSED = [
     (["rm", "--older-than", "2999-01-01"], "is in the future"),
     (["rm", "--older-than", "1700000000000"], "is in the future"),
     (["prune", "--max-size", "5"], "has no unit"),
+    (["config", "max_size=500"], "has no unit"),
     (["prune", "--max-entries", "0.000"], "is not a whole number"),
     (["prune", "--max-age", ""], "is not a duration"),
     (["prune", "--max-size", ""], "is not a size"),

@@ -16,9 +16,11 @@ QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEAD
 # Each case differs by NEW in something that torch's own keys leave out. Most end in a product of matrices, for which
 # torch compiles no C++.
 HIDDEN_CHANGES = """
-import json, torch
+import builtins, json, unittest.mock, torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils._python_dispatch import return_and_correct_aliasing
+
+builtins.display = lambda value: None  # as a notebook does
 
 def square(*numbers):
     return torch.tensor(numbers, dtype=torch.float32).view(2, 2)
@@ -109,10 +111,37 @@ def kernel_registered_for_one_of_torchs_operators():
     library._destroy()
     return result
 
+def function_of_torch_that_another_calls():
+    with unittest.mock.patch("torch.relu", lambda x: x @ x @ x if NEW else x @ x):
+        return torch.compile(lambda x: torch.nn.functional.relu(x))(square(4, 0, 0, 4))
+
+def setting_that_a_patch_hands_to_its_helper():
+    holder = type("Holder", (), {})()
+    holder.is_cubed = NEW
+    def helper(x, holder):
+        return x @ x @ x if holder.is_cubed else x @ x
+    with unittest.mock.patch("torch.relu", lambda x: helper(x, holder)):
+        return torch.compile(lambda x: torch.nn.functional.relu(x))(square(5, 0, 0, 5))
+
+def range_of_a_dynamic_size():
+    x, multiply = torch.ones(4, 2), torch.compile(lambda x, w: x @ w)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=1000 if NEW else 8)
+    multiply(x, square(1, 2, 3, 4))
+    return multiply(torch.ones(100 if NEW else 4, 2), square(1, 2, 3, 4)).sum()
+
+def fallback_in_the_place_of_a_lowering():
+    from torch._inductor import lowering
+    if NEW:
+        lowering.make_fallback(torch.ops.aten.mm, override_decomp=True)
+    x = square(1, 2, 3, 4)
+    _, (code,) = torch._inductor.utils.run_and_get_code(torch.compile(lambda x: (x @ x).t()), x)
+    return torch.tensor("extern_kernels.mm" in code)
+
 cases = [
     gradient_of_a_custom_operator, what_a_custom_operator_mutates, type_of_a_custom_operators_output,
     body_of_a_composite_operator, function_behind_a_checkpoint, code_of_a_tensor_subclass, inputs_that_overlap,
-    kernel_of_attention, kernel_registered_for_one_of_torchs_operators,
+    kernel_of_attention, kernel_registered_for_one_of_torchs_operators, function_of_torch_that_another_calls,
+    setting_that_a_patch_hands_to_its_helper, range_of_a_dynamic_size, fallback_in_the_place_of_a_lowering,
 ]
 print(json.dumps({case.__name__: case().tolist() for case in cases}))
 """

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +16,14 @@ class _Searched(NamedTuple):
     identities: list[int]
     patches: list[str]
     classes: list[str]  # those that are defined in it
+
+
+class _Walk(NamedTuple):
+    """The state of one description."""
+
+    names: set[str]  # all that the foreign functions mention
+    seen: dict[object, object]  # with the objects, so that no id is used again
+    is_in_a_function: bool
 
 
 class ForeignCode:
@@ -47,7 +55,13 @@ class ForeignCode:
 
     def describe(self, value: Any) -> list[object]:
         """Return the code of a function or a class, and the values that it names, in a form that `repr` tells apart."""
-        return list(self._describe(value, None, {}))
+        # One function may hand an object to another, so the walk is repeated until it learns of no new name.
+        names: set[str] = set()
+        while True:
+            known = len(names)
+            description = list(self._describe(value, _Walk(names, {}, is_in_a_function=False)))
+            if len(names) == known:
+                return description
 
     def _is_in_own_package(self, module: object) -> bool:
         return str(module).partition(".")[0] in self._own_packages
@@ -75,32 +89,40 @@ class ForeignCode:
                 found.classes.append(name)
         return found
 
-    def _describe(self, value: Any, names: Collection[str] | None, seen: dict[object, object]) -> Iterator[object]:
-        """Of an object, only the attributes in `names` count, which are those that the code around it mentions."""
-        if (id(value), names) in seen:
+    def _describe(self, value: Any, walk: _Walk) -> Iterator[object]:
+        """Of an object that a function reads, only the attributes count which some foreign function mentions."""
+        if (id(value), walk.is_in_a_function) in walk.seen:
             return
-        seen[id(value), names] = value
+        walk.seen[id(value), walk.is_in_a_function] = value
         if isinstance(value, str):
             yield value, os.environ.get(value) if value.isidentifier() else None
         elif isinstance(value, CodeType):
-            yield value.co_code, value.co_names, list(self._describe(value.co_consts, names, seen))
+            yield value.co_code, value.co_names, list(self._describe(value.co_consts, walk))
         elif isinstance(value, (set, frozenset)):
             yield sorted(map(repr, value))
         elif isinstance(value, (dict, list, tuple)):
             items = value.items() if isinstance(value, dict) else value
-            yield [list(self._describe(item, names, seen)) for item in items]
+            yield [list(self._describe(item, walk)) for item in items]
         elif isinstance(value, FunctionType) and self.is_foreign(value):
-            used = tuple(_names_in(value.__code__))
+            used = list(_names_in(value.__code__))
+            walk.names.update(used)
             read = [value.__globals__.get(name) for name in used]
-            yield from self._describe([value.__code__, value.__kwdefaults__, closure_of(value), read], used, seen)
+            parts = [value.__code__, value.__kwdefaults__, closure_of(value), read]
+            yield from self._describe(parts, _Walk(walk.names, walk.seen, is_in_a_function=True))
         elif functions := _functions_in(value):
             bound = [getattr(value, name, None) for name in ("__self__", "args", "keywords")]
-            yield from self._describe([functions, bound], names, seen)
+            yield from self._describe([functions, bound], walk)
         elif self.is_foreign(value) or (isinstance(value, ModuleType) and not self._is_own(value.__name__)):
-            attributes = getattr(value, "__dict__", {})
-            used_attributes = {name: each for name, each in attributes.items() if names is None or name in names}
+            attributes = dict(getattr(value, "__dict__", {}))
+            if walk.is_in_a_function:
+                # Python itself calls a class's special methods, such as `__call__`.
+                attributes = {
+                    name: each
+                    for name, each in attributes.items()
+                    if name in walk.names or (isinstance(each, FunctionType) and name.endswith("__"))
+                }
             bases = value.__bases__ if isinstance(value, type) else type(value)
-            yield from self._describe([used_attributes, bases], names, seen)
+            yield from self._describe([attributes, bases], walk)
         elif isinstance(value, ModuleType):
             yield value.__name__
         elif isinstance(value, FunctionType):
@@ -145,3 +167,5 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, str):  # it may be given to `getattr`
+            yield constant
