@@ -68,7 +68,7 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
             return None
         is_forced = is_set("always_compile", "TRITON_ALWAYS_COMPILE")
         # A kernel that an earlier job unpacked may be the very one that `recache` is meant to replace.
-        may_reuse = not is_forced and not self._cache.cache.tiers.settings.recache
+        may_reuse = not is_forced and not self._cache.is_recaching()
         unpacked = None
         if may_reuse and self._for_inductor is not None and self._for_inductor.has_unpacked():
             unpacked = self._for_inductor.unpacked(filename, key, needs_seal=not asked.is_generated_by_inductor())

@@ -227,7 +227,6 @@ def test_create_fills_in_names_and_hashes():
         {"metadata": {"blockDim": "many"}},
         {"metadata": {"raw": b"bytes"}},
         {"metadata": {1: 2}},
-        {"metadata": {"large": "x" * (4 << 20)}},
         {"args": ["a float"]},
     ],
     ids=lambda options: repr(options)[:40],

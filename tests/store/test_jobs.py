@@ -68,8 +68,8 @@ def test_job_that_asks_or_forks_or_ends_at_once(site):
 @pytest.mark.parametrize(
     "text",
     [
-        b"\xff\0junk",
-        b"[" * 100_000,
+        bytes(100),
+        b'{"uses":' + b"[" * 100_000,
         b'{"uses": 5}',
         json.dumps({"uses": [None, [], ["../../x", None, 1, 1], ["k", "../y.deps", 1, 1], [7, 7, 7, 7]]}).encode(),
         json.dumps(

@@ -81,6 +81,10 @@ class RuntimeCache:
         """Whether this runtime may compile, which `no_compile` forbids. Asking counts nothing."""
         return self.cache.tiers.may_compile(self.runtime)
 
+    def is_recaching(self) -> bool:
+        """Whether `recache` is on, so that the runtime must not reuse what it has kept by itself either."""
+        return self.cache.tiers.settings.recache
+
     def build_alone(self, key: KernelKey) -> None:
         """Say that the key is about to be built, after a `get` that waited for nobody. This may raise MissError."""
         tiers = self.cache.tiers

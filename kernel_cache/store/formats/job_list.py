@@ -50,7 +50,8 @@ def job_of(name: str) -> str:
 
 def is_list(raw: bytes) -> bool:
     """Whether an object is a list, or what a crash leaves of one. Slurm's users name their scripts `NAME.job` too."""
-    return LIST_START.startswith(raw[: len(LIST_START)].rstrip(b"\0"))
+    start = LIST_START.partition(b":")[0]
+    return start.startswith(raw[: len(start)].rstrip(b"\0"))
 
 
 def parse_uses(raw: bytes | None) -> list[Use]:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128_hexdigest
 
 from kernel_cache.errors import DamagedError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
@@ -20,13 +20,15 @@ _STAMP = "user.kcache"
 def stamp(path: str, data: bytes) -> None:
     """Record on a file that kcache wrote these bytes to it."""
     with suppress(OSError):
-        os.setxattr(path, _STAMP, xxh3_128_digest(data))
+        os.setxattr(path, _STAMP, _stamp_for(data))
 
 
 def is_stamped(path: str) -> bool:
     """Whether the file still holds what kcache wrote to it."""
     with suppress(OSError, DamagedError):
-        return os.getxattr(path, _STAMP, follow_symlinks=False) == xxh3_128_digest(read_file(path, MAX_BINARY_BYTES))
+        found = os.getxattr(path, _STAMP, follow_symlinks=False)
+        size = os.stat(path).st_size
+        return found.startswith(b"%d " % size) and found == _stamp_for(read_file(path, MAX_BINARY_BYTES))
     return False
 
 
@@ -45,3 +47,8 @@ def first_in_the_way(files: Mapping[str, bytes], replaceable: Collection[str]) -
         if path not in replaceable and not is_safe_to_overwrite(path, data):
             return path
     return None
+
+
+def _stamp_for(data: bytes) -> bytes:
+    """The size comes first, so that a file which has grown need not be read."""
+    return f"{len(data)} {xxh3_128_hexdigest(data)}".encode()
