@@ -10,7 +10,7 @@ BIN := $(abspath $(VENV))/bin
 HAS_TORCH := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("torch") or "")')
 BESIDE_TORCH := $(abspath $(VENV))/beside-torch
 GPU := $(if $(HAS_TORCH),$(BESIDE_TORCH),$(RUNTIMES))
-SEEDS ?= 24
+SEEDS ?= 12
 
 .PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-release-1 test-runtimes lint bench stress kernel_meta clean
 

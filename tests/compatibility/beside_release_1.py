@@ -1,7 +1,6 @@
 """The real release 1 and this tree, each reading what the other wrote. It needs the repository's history."""
 
 import json
-import re
 import shutil
 import zipfile
 
@@ -67,24 +66,32 @@ def test_builds_hit_from_a_directory_a_bundle_and_a_remote(writer_and_reader, pr
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_adapters_hit(writer_and_reader, adapter, tmp_path, opencl):
-    for release, no_compile in zip(writer_and_reader, (0, 1), strict=True):
-        release.python("-c", ADAPTERS[adapter], KCACHE_DIR=tmp_path, KCACHE_NO_COMPILE=no_compile, KCACHE_STRICT=1)
-    stats = json.loads(release.kcache("stats", "--json", KCACHE_DIR=tmp_path))
-    assert (stats["builds"], stats["hits"]["directory"]) == (1, 1)
+def test_adapters_entry_under_a_weak_key_no_longer_hits_and_still_copies(releases, adapter, tmp_path, opencl):
+    old, new = releases
+    cache = {"KCACHE_DIR": tmp_path / "cache", "KCACHE_STRICT": 1}
+    for release in (old, new, new):
+        release.python("-c", ADAPTERS[adapter], **cache)
+    stats = json.loads(new.kcache("stats", "--json", **cache))
+    assert (stats["builds"], stats["hits"]["directory"]) == (2, 1)
+    new.kcache("export", tmp_path / "k.zip", **cache)
+    for release in releases:
+        assert json.loads(release.kcache("verify", tmp_path / "k.zip", "--json"))["ok"] == 2
 
 
 def test_both_write_the_same_bytes(releases, tmp_path):
-    """A bundle holds every file of every entry, less the build times. Only the runtime's name is new."""
+    """A bundle holds every file of every entry, less the build times."""
+    store = """from kernel_cache import *
+key, cache = KernelKey("k", {"source": b"text", "arch": 90}), KernelCache()
+cache.save_info(key)
+cache.insert(key, KernelPack.create("k", b"binary", ".cubin", {"blockDim": 4}, {"ir": b"text"}))"""
     bundles = []
     for release in releases:
         settings = {"KCACHE_DIR": tmp_path / "cache"}
-        release.python("-c", ADAPTERS["cuda_core"], **settings)
+        release.python("-c", store, **settings)
         release.kcache("export", tmp_path / "k.zip", **settings)
         with zipfile.ZipFile(tmp_path / "k.zip") as bundle:
             files = {name: bundle.read(name) for name in bundle.namelist() if name != ".kcache/index"}
-        new_fields = rb',"runtime":{.*?}|"(file_)?checksum":"\w+"'
-        bundles.append({name: re.sub(new_fields, b"", data) for name, data in files.items()})
+        bundles.append(files)
         shutil.rmtree(tmp_path / "cache")
     assert bundles[0] == bundles[1]
 

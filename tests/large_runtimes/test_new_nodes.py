@@ -85,7 +85,7 @@ def test_fleet(node, remote, tmp_path, runtime):
 
     damaged = node()
     shutil.copytree(first.cache, damaged.cache)
-    for binary in (path for suffix in ("bin", "so", "o") for path in damaged.cache.glob(f"*.{suffix}")):
+    for binary in (path for suffix in ("bin", "so", "o", "txt") for path in damaged.cache.glob(f"*.{suffix}")):
         os.truncate(binary, 3)
     assert builds(damaged.run(program)) == each_once
 
