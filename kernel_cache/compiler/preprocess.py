@@ -4,6 +4,7 @@ The hash is of what the preprocessor makes of the source's directives. Preproces
 build like any other: its result is cached, and holds while the files that it read and looked for stay the same.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from hashlib import sha256
@@ -29,21 +30,31 @@ _SOURCE = "directives.cpp"
 _NO_PROJECT = "/nonexistent"
 
 
-def hash_of_headers(
-    name: str, compiler: str, flags: Sequence[str], source: bytes, cache: KernelCache, runtime: str
-) -> str:
-    """Return the hash for a C++ source with these flags. Sources that differ only outside their directives share it."""
-    with Builder(cache) as builder:
+class HeaderHashes:
+    """Gives the hashes, through entries of this `name` and `runtime`, and remembers the last for each question."""
 
-        def hash_of(text: bytes) -> str:
-            job = _PreprocessJob(name, compiler, split_flags(flags)[0], text, builder.host)
-            job.runtime = runtime
-            return builder.get_or_compile(job, base_key(job)).pack.binary.decode()
+    def __init__(self, name: str, runtime: str) -> None:
+        self._name, self._runtime = name, runtime
+        self._last: dict[object, str] = {}
 
+    def of(self, compiler: str, flags: Sequence[str], source: bytes, cache: KernelCache, *, look_again: bool) -> str:
+        """Return the hash for a C++ source. Sources that differ only outside their directives share it.
+
+        Checking a thousand headers takes about 50 ms, so that is done once unless the caller asks to `look_again`.
+        """
         try:
-            return hash_of(_directives_of(source))
+            return self._of_text(compiler, flags, _directives_of(source), cache, look_again)
         except CompileError:  # a line in a raw string may look like a directive
-            return hash_of(source)
+            return self._of_text(compiler, flags, source, cache, look_again)
+
+    def _of_text(self, compiler: str, flags: Sequence[str], text: bytes, cache: KernelCache, look_again: bool) -> str:
+        question = (compiler, *flags, text, *map(os.environ.get, variables.OF_CC))
+        if look_again or question not in self._last:
+            with Builder(cache) as builder:
+                job = _PreprocessJob(self._name, compiler, split_flags(flags)[0], text, builder.host)
+                job.runtime = self._runtime
+                self._last[question] = builder.get_or_compile(job, base_key(job)).pack.binary.decode()
+        return self._last[question]
 
 
 def _directives_of(source: bytes) -> bytes:

@@ -40,6 +40,7 @@ class _Compile(threading.local):
     inner_compile: Any = None  # the function that the program has given `compile_fx`, if any
     why_not_shared = "its key is the program's own"  # for the last FX graph whose key was not completed
     names_own_files = False  # the graph that is being saved
+    drops_tritons_hash = False  # torch is describing a system that has no GPU
 
 
 _cache = RuntimeCache("torch")
@@ -57,7 +58,12 @@ def hook_code_caches(codecache: Any) -> None:
     HOOK.replace(codecache.FxGraphCache, "_write_to_local_cache", "key content", partial(_save, "graph"))
     HOOK.replace(codecache.InductorCacheArtifact, "populate_cache", "self", _note_loaded)
     HOOK.replace(codecache, "torch_key", "", partial(_hash_of_torch, {}))
+    HOOK.replace(codecache.CacheBase, "get_system", "", _describe_system)
     hook_libraries(codecache)
+
+
+def hook_triton_imports(module: Any) -> None:
+    HOOK.replace(module, "triton_key", None, _hash_of_triton)
 
 
 def hook_autograd_cache(module: Any) -> None:
@@ -251,3 +257,16 @@ def _hash_of_torch(known: dict[str, str], original: Callable[[], bytes]) -> byte
         folder = os.path.dirname(str(sys.modules["torch"].__file__))
         known["hash"] = _cache.remembered("torch_key", folder, lambda: original().hex())
     return bytes.fromhex(known["hash"])
+
+
+def _describe_system(original: Callable[[], Any]) -> Any:
+    """torch hashes Triton's 500 MB for this, and then drops the hash if there is no GPU."""
+    _compile.drops_tritons_hash = not sys.modules["torch"].accelerator.is_available()
+    try:
+        return original()
+    finally:
+        _compile.drops_tritons_hash = False
+
+
+def _hash_of_triton(original: Callable[[], str]) -> str:
+    return "" if _compile.drops_tritons_hash else original()

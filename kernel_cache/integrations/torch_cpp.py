@@ -13,10 +13,13 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernel_cache import RuntimeCache, RuntimeHook, describe_cpu, host_target
 from kernel_cache.compiler.flags import with_previous
+
+if TYPE_CHECKING:
+    from kernel_cache.compiler.preprocess import HeaderHashes
 
 HOOK = RuntimeHook("torch", oldest="2.11", newest="2.16")
 _VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS")
@@ -61,7 +64,7 @@ def _build(original: Any, lock_path: str, cpp_builders: Sequence[Any]) -> None:
 def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None:
     words = shlex.split(builder.get_command_line())
     fields = _toolchain(words[0]) | {"command": [_portable(word, str(target)) for word in words[1:]]}
-    fields["headers"] = _headers_of(words, str(target))
+    fields["headers"] = _headers_of(words, str(target), is_built=False)
     if any("=native" in word for word in words):
         fields["cpu"] = describe_cpu()
     with _cache.cache.reserve(_cache.key("torch_cpp", fields)) as reservation:
@@ -72,15 +75,16 @@ def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None
             if target.exists() and target.stat().st_mtime < _STARTED:
                 target.unlink(missing_ok=True)
             build()
-            reservation.store(_cache.pack("torch_cpp", {f"kernel{target.suffix}": target.read_bytes()}))
+            if _headers_of(words, str(target), is_built=True) == fields["headers"]:
+                reservation.store(_cache.pack("torch_cpp", {f"kernel{target.suffix}": target.read_bytes()}))
+            else:
+                reservation.skip()
         else:
             _codecache().write_atomic(str(target), reservation.pack.binary, make_dirs=True)
 
 
-def _headers_of(command: list[str], target: str) -> list[str]:
+def _headers_of(command: list[str], target: str, *, is_built: bool) -> list[str]:
     """Return a hash of what each of the command's sources includes."""
-    from kernel_cache.compiler.preprocess import hash_of_headers  # noqa: PLC0415 (a job on a GPU may need no C++)
-
     sources = [word for word in command if word.endswith(".cpp")]
     flags: list[str] = []
     forced_headers = []
@@ -91,8 +95,20 @@ def _headers_of(command: list[str], target: str) -> list[str]:
             forced_headers.append(Path(word).read_bytes())
         elif word not in (*sources, "-o", target, "-c"):
             flags.append(word)
-    texts = [b"\n".join([*forced_headers, Path(source).read_bytes()]) for source in sources]
-    return [hash_of_headers("torch_headers", command[0], flags, text, _cache.cache, "torch") for text in texts]
+    hashes = []
+    for source in sources:
+        text = b"\n".join([*forced_headers, Path(source).read_bytes()])
+        # torch itself reads the headers of Inductor's kernels once in a process, when it precompiles them.
+        look_again = is_built or b"#include <torch/csrc/inductor/" not in text
+        hashes.append(_header_hashes().of(command[0], flags, text, _cache.cache, look_again=look_again))
+    return hashes
+
+
+@cache
+def _header_hashes() -> "HeaderHashes":
+    from kernel_cache.compiler.preprocess import HeaderHashes  # noqa: PLC0415 (a job on a GPU may need no C++)
+
+    return HeaderHashes("torch_headers", "torch")
 
 
 def _portable(word: str, target: str) -> str:

@@ -242,6 +242,7 @@ def _settings(graph: Any, inputs: Sequence[Any]) -> dict[str, object]:
         settings["threads"] = torch.get_num_threads() if _has_threads_in_code() else None
     if settings["gpu"] is not None:
         settings["gpus"] = sorted({str(gpu_model(device)) for device in devices if device.type not in ("cpu", "meta")})
+    if settings["gpu"] is not None or sys.modules["torch._inductor.config"].cpu_backend == "triton":
         settings["triton"] = _triton_settings()
     return settings
 
