@@ -51,11 +51,12 @@ test-lowest:
 	"$(VENV)/lowest/bin/python" -m pip install --quiet --upgrade cuda-bindings
 	"$(VENV)/lowest/bin/python" -m pytest -n auto $(NEED_CUDA_CORE) $(PYTEST_ARGS)
 
+# Without the tools' caches, since a stale one can pass code that fails on a new machine.
 lint: $(VENV)/.installed-dev
-	"$(BIN)/ruff" check .
-	"$(BIN)/ruff" format --check .
-	"$(BIN)/mypy"
-	"$(BIN)/lint-imports"
+	"$(BIN)/ruff" check --no-cache .
+	"$(BIN)/ruff" format --no-cache --check .
+	"$(BIN)/mypy" --cache-dir=/dev/null
+	"$(BIN)/lint-imports" --no-cache
 
 # From a real install, with bytecode: an editable one adds its own start-up to every process.
 bench: export FLASHINFER_PYTHON ?= $(abspath $(VENV))/flashinfer/bin/python

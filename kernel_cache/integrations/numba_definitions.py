@@ -88,7 +88,7 @@ def _function(function: FunctionType, use: Use, extensions: Extensions) -> Itera
     yield Part("attributes", vars(function), use)
     uses = uses_of(function.__code__)
     closure = closure_of(function)
-    builtins = function.__builtins__  # type: ignore[attr-defined]
+    builtins = function.__builtins__
     for read in uses.reads:
         if read.is_cell:
             value = closure.get(read.name, _MISSING)
