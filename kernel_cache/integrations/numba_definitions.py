@@ -8,8 +8,9 @@ from importlib.util import resolve_name
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
+from kernel_cache.integrations.hooks.closures import closure_of
 from kernel_cache.integrations.numba_bytecode import Import, Read, uses_of
-from kernel_cache.integrations.numba_extensions import Extensions, closure_of
+from kernel_cache.integrations.numba_extensions import Extensions
 from kernel_cache.integrations.numba_libraries import full_name, is_library, is_pure, loaded, module_of
 from kernel_cache.integrations.numba_values import (
     Definition,

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from kernel_cache.integrations.hooks.closures import closure_of
 from kernel_cache.integrations.numba_libraries import (
     derives_from,
     full_name,
@@ -165,17 +166,6 @@ def _parts(value: Any) -> Iterable[Any]:
     if derives_from(type(value), classes.numba_type):
         return (getattr(value, "class_type", None) or value.key,)
     return ()
-
-
-def closure_of(function: FunctionType) -> dict[str, Any]:
-    """Return the function's closure by name, without the variables that have no value yet."""
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:  # noqa: SIM105 (this runs for each of Numba's thousands of rows)
-            values[name] = cell.cell_contents
-        except ValueError:
-            pass
-    return values
 
 
 class _Classes:

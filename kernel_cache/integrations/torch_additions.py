@@ -15,7 +15,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from kernel_cache import ForeignCode, UncacheableError
-from kernel_cache.integrations.hooks.foreign_code import closure_of
+from kernel_cache.integrations.hooks.closures import defaults_and_closure_of
 
 # The namespaces of the operators that torch itself defines, traces and lowers.
 OWN_OPERATORS = ("aten", "prims")
@@ -132,7 +132,7 @@ def _finder_for(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     if issubclass(kind, (dict, list, tuple)):
         return list
     if issubclass(kind, FunctionType):
-        return closure_of
+        return defaults_and_closure_of
     if issubclass(kind, (MethodType, staticmethod, classmethod)):
         return lambda method: [method.__func__]
     if issubclass(kind, functools.partial):

@@ -24,16 +24,27 @@ class Rebuilt:
         self._run_folder = os.environ.get(RUN_VARIABLE)
         self._marks: set[str] = set()
 
-    def add(self, name: str, pack: KernelPack | None = None) -> None:
-        """Note that the entry of this name now holds `pack`. A record has no pack."""
-        mark = self._mark(name, pack)
+    def add(self, name: str, pack: KernelPack) -> None:
+        """Note that the entry of this name now holds `pack`."""
+        self._set(self._mark(name, pack))
+
+    def add_record(self, name: str) -> bool:
+        """Note that the job writes this dependency record, and return whether that is the first time."""
+        mark = self._mark(name, None)
+        is_first = not self._is_set(mark)
+        self._set(mark)
+        return is_first
+
+    def has(self, name: str, pack: KernelPack) -> bool:
+        return self._is_set(self._mark(name, pack))
+
+    def _set(self, mark: str) -> None:
         self._marks.add(mark)
         if self._run_folder:
             with suppress(OSError), open(os.path.join(self._run_folder, mark), "wb"):
                 pass
 
-    def has(self, name: str, pack: KernelPack | None = None) -> bool:
-        mark = self._mark(name, pack)
+    def _is_set(self, mark: str) -> bool:
         if mark in self._marks:
             return True
         if not self._run_folder:

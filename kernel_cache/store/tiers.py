@@ -272,10 +272,7 @@ class Tiers:
 
     def _save_record(self, record: Record, *, is_entry_here: bool) -> None:
         """Under `recache`, the results of earlier jobs go, since they lead to entries that were not built again."""
-        replace = False
-        if self._rebuilt is not None:
-            replace = not self._rebuilt.has(record.name)
-            self._rebuilt.add(record.name)
+        replace = self._rebuilt is not None and self._rebuilt.add_record(record.name)
         if is_entry_here:
             self.local.add_results(record, replace=replace)
         if self.has_remote:

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 from support.changes import check_each_change, check_recache
+from support.cuda_programs import KNOBS, write_headers, write_kernel
 from support.differential import check_seed, seeds
 
 
@@ -59,29 +60,14 @@ Program("__global__ void nothing() {}", "c++", options).compile("ltoir", cache=P
     check_recache(tmp_path, {"compiling.py": COMPILING, "main.py": main}, "cuda_core", entries=2)
 
 
-KNOBS = {
-    "header": [3, 5, 7],
-    "callee": ["x * x", "x + 11", "-x"],
-    "type": ["int", "float", "double"],
-    "option": [13, 17, 19],
-    "constant": [23, 29],
-}
-
-
 def write_program(choice, chance):
     folder = chance.choice([".", "include", "cuda/include"])
     directive = chance.choice(['#include "{}/callee.h"', '  #  include"./{}/callee.h"']).format(folder)
-    kernel = f'extern "C" __global__ void kernel(T *x) {{ *x = callee(*x) * HEADER + OPTION * {choice["constant"]}; }}'
     main = f"""from compiling import *
-cubin = compiled({directive + chr(10) + kernel!r}, define_macro=("OPTION", "{choice["option"]}"))
+cubin = compiled({write_kernel(choice, directive)!r}, define_macro=("OPTION", "{choice["option"]}"))
 print(hashlib.sha256(cubin).hexdigest())
 """
-    return {
-        "compiling.py": COMPILING,
-        "main.py": main,
-        f"{folder}/callee.h": f'#include "parts/values.h"\n__device__ T callee(T x) {{ return {choice["callee"]}; }}',
-        f"{folder}/parts/values.h": f"#define HEADER {choice['header']}\ntypedef {choice['type']} T;",
-    }
+    return {"compiling.py": COMPILING, "main.py": main} | write_headers(choice, folder)
 
 
 @pytest.mark.parametrize("seed", seeds(in_ci=2))

@@ -3,6 +3,7 @@
 import pytest
 
 from support.changes import check_each_change, check_recache
+from support.cuda_programs import KNOBS, write_headers, write_kernel
 from support.differential import check_seed, seeds
 from support.samples import write_all
 
@@ -94,30 +95,15 @@ def test_recache_builds_a_kernel_again(tmp_path):
     check_recache(tmp_path, files, "cupy", entries=1)
 
 
-KNOBS = {
-    "header": [3, 5, 7],
-    "callee": ["x * x", "x + 11", "-x"],
-    "type": ["int", "float", "double"],
-    "option": [13, 17, 19],
-    "constant": [23, 29],
-}
-
-
 def write_program(choice, chance):
     folder = chance.choice(["include", "cuda/include", "src/targets"])
     option = chance.choice([[f"-I{folder}"], ["-I", folder], [f"-I={folder}"], [f"--include-path={folder}"]])
     directive = chance.choice(["#include <callee.h>", '#include "callee.h"', "  #  include<callee.h>"])
-    kernel = f'extern "C" __global__ void kernel(T *x) {{ *x = callee(*x) * HEADER + OPTION * {choice["constant"]}; }}'
     main = f"""from compiling import *
-cubin = compiled({directive + chr(10) + kernel!r}, {[*option, f"-DOPTION={choice['option']}"]}).cubin
+cubin = compiled({write_kernel(choice, directive)!r}, {[*option, f"-DOPTION={choice['option']}"]}).cubin
 print(hashlib.sha256(cubin).hexdigest())
 """
-    return {
-        "compiling.py": COMPILING,
-        "main.py": main,
-        f"{folder}/callee.h": f'#include "parts/values.h"\n__device__ T callee(T x) {{ return {choice["callee"]}; }}',
-        f"{folder}/parts/values.h": f"#define HEADER {choice['header']}\ntypedef {choice['type']} T;",
-    }
+    return {"compiling.py": COMPILING, "main.py": main} | write_headers(choice, folder)
 
 
 @pytest.mark.parametrize("seed", seeds(in_ci=2))

@@ -137,11 +137,18 @@ def fallback_in_the_place_of_a_lowering():
     _, (code,) = torch._inductor.utils.run_and_get_code(torch.compile(lambda x: (x @ x).t()), x)
     return torch.tensor("extern_kernels.mm" in code)
 
+def denormals_in_a_folded_constant():
+    torch.set_flush_denormal(bool(NEW))
+    result = torch.compile(lambda x: x @ (torch.full([2, 2], 1e-30) * 1e-10 * 1e30))(square(1, 0, 0, 1))
+    torch.set_flush_denormal(False)
+    return result
+
 cases = [
     gradient_of_a_custom_operator, what_a_custom_operator_mutates, type_of_a_custom_operators_output,
     body_of_a_composite_operator, function_behind_a_checkpoint, code_of_a_tensor_subclass, inputs_that_overlap,
     kernel_of_attention, kernel_registered_for_one_of_torchs_operators, function_of_torch_that_another_calls,
     setting_that_a_patch_hands_to_its_helper, range_of_a_dynamic_size, fallback_in_the_place_of_a_lowering,
+    denormals_in_a_folded_constant,
 ]
 print(json.dumps({case.__name__: case().tolist() for case in cases}))
 """

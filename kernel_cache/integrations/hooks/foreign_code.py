@@ -8,6 +8,8 @@ from hashlib import sha256
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from kernel_cache.integrations.hooks.closures import defaults_and_closure_of
+
 
 class _Searched(NamedTuple):
     """What a module or a class held when it was last searched."""
@@ -107,7 +109,7 @@ class ForeignCode:
             used = list(_names_in(value.__code__))
             walk.names.update(used)
             read = [value.__globals__.get(name) for name in used]
-            parts = [value.__code__, value.__kwdefaults__, closure_of(value), read]
+            parts = [value.__code__, value.__kwdefaults__, defaults_and_closure_of(value), read]
             yield from self._describe(parts, _Walk(walk.names, walk.seen, is_in_a_function=True))
         elif functions := _functions_in(value):
             bound = [getattr(value, name, None) for name in ("__self__", "args", "keywords")]
@@ -129,17 +131,6 @@ class ForeignCode:
             yield f"{value.__module__}.{value.__qualname__}"
         else:
             yield repr(value).partition(" at 0x")[0]
-
-
-def closure_of(function: FunctionType) -> list[Any]:
-    """Return the function's defaults, and the values that it has closed over."""
-    values = list(function.__defaults__ or ())
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # a variable that was never set
-            continue
-    return values
 
 
 def _is_written_in_python(value: Any) -> bool:
