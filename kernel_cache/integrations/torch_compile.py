@@ -22,6 +22,7 @@ from kernel_cache import KernelCacheError, KernelKey, KernelPack, RuntimeCache, 
 from kernel_cache.errors import printable
 from kernel_cache.integrations.torch_cpp import HOOK, hook_libraries
 from kernel_cache.integrations.torch_keys import autograd_digest, graph_digest
+from kernel_cache.integrations.torch_start import hook_own_hashes
 from kernel_cache.log import logger
 
 Candidate = tuple[Any, bytes, bool]  # a graph, its pickle, and whether it is local
@@ -40,7 +41,6 @@ class _Compile(threading.local):
     inner_compile: Any = None  # the function that the program has given `compile_fx`, if any
     why_not_shared = "its key is the program's own"  # for the last FX graph whose key was not completed
     names_own_files = False  # the graph that is being saved
-    drops_tritons_hash = False  # torch is describing a system that has no GPU
 
 
 _cache = RuntimeCache("torch")
@@ -57,13 +57,8 @@ def hook_code_caches(codecache: Any) -> None:
     HOOK.replace(codecache.GuardedCache, "iterate_over_candidates", "cls local remote_cache key", _candidates)
     HOOK.replace(codecache.FxGraphCache, "_write_to_local_cache", "key content", partial(_save, "graph"))
     HOOK.replace(codecache.InductorCacheArtifact, "populate_cache", "self", _note_loaded)
-    HOOK.replace(codecache, "torch_key", "", partial(_hash_of_torch, {}))
-    HOOK.replace(codecache.CacheBase, "get_system", "", _describe_system)
+    hook_own_hashes(codecache)
     hook_libraries(codecache)
-
-
-def hook_triton_imports(module: Any) -> None:
-    HOOK.replace(module, "triton_key", None, _hash_of_triton)
 
 
 def hook_autograd_cache(module: Any) -> None:
@@ -250,23 +245,3 @@ def _instruction_set() -> str:
     from torch._inductor.cpu_vec_isa import pick_vec_isa  # noqa: PLC0415 (torch is still importing when we are)
 
     return f"{os.uname().machine} {pick_vec_isa()}"
-
-
-def _hash_of_torch(known: dict[str, str], original: Callable[[], bytes]) -> bytes:
-    if not known:
-        folder = os.path.dirname(str(sys.modules["torch"].__file__))
-        known["hash"] = _cache.remembered("torch_key", folder, lambda: original().hex())
-    return bytes.fromhex(known["hash"])
-
-
-def _describe_system(original: Callable[[], Any]) -> Any:
-    """torch hashes Triton's 500 MB for this, and then drops the hash if there is no GPU."""
-    _compile.drops_tritons_hash = not sys.modules["torch"].accelerator.is_available()
-    try:
-        return original()
-    finally:
-        _compile.drops_tritons_hash = False
-
-
-def _hash_of_triton(original: Callable[[], str]) -> str:
-    return "" if _compile.drops_tritons_hash else original()

@@ -265,6 +265,24 @@ torch.compile(lambda x: load(x, path))(torch.ones(2))
     assert "names files in this node's folders" in one.stderr and not list(one.cache.glob("torch_graph*"))
 
 
+def test_hash_of_torchs_code_is_the_one_that_torch_makes(node, tmp_path):
+    """With another value, the artifacts that a program has saved without kcache would miss."""
+    modules = ["a.py", "a.pyi", "a_b.py", "both.py", "both/__init__.py", "native.py", "native.abi3.so", "only.pyc"]
+    modules += ["p/__init__.py", "p/q/__init__.pyc", "p/q/r.py", "p/__pycache__/s.cpython-311.pyc", "with-dash.py"]
+    others = ["data/x.py", "data.py", "README", ".hidden.py", "two.dots.py", "old.copy/__init__.py"]
+    write_all(tmp_path / "package", {name: name for name in modules + others})
+    program = """
+import hashlib, sys
+from torch._inductor.codecache import build_code_hash, torch_key
+build_code_hash([sys.argv[1]], "", hasher := hashlib.sha256())
+print(hasher.hexdigest(), torch_key().hex())
+"""
+    ours = node(KCACHE_RUNTIMES="torch")
+    arguments = ("-c", program, tmp_path / "package")
+    assert ours.run_alone(*arguments) == node().run_alone(*arguments)
+    assert "keeps its own cache" not in ours.stderr
+
+
 KNOBS = {
     "aliasing": ["apart", "overlapping", "same"],
     "callee": ["sin", "cos", "tanh"],

@@ -35,7 +35,7 @@ HOOKED_MODULES = {
     "torch._inductor.compile_fx": ("torch", "torch_compile", "hook_compiles"),
     "torch._functorch._aot_autograd.autograd_cache": ("torch", "torch_compile", "hook_autograd_cache"),
     "torch._inductor.output_code": ("torch", "torch_compile", "hook_compiled_graphs"),
-    "torch._inductor.runtime.triton_compat": ("torch", "torch_compile", "hook_triton_imports"),
+    "torch._inductor.runtime.triton_compat": ("torch", "torch_start", "hook_triton_imports"),
     "torch._inductor.runtime.autotune_cache": ("torch", "torch_triton", "hook_autotune_results"),
     "torch._inductor.codegen.triton": ("torch", "torch_triton", "hook_kernel_texts"),
     "torch._inductor.triton_bundler": ("torch", "torch_triton", "hook_bundler"),
