@@ -23,6 +23,7 @@ _CLOCK_REALTIME_COARSE = 5  # the clock that Linux stamps files with
 _MOST_REMEMBERED = 10_000
 _MOST_HOSTS = 64
 _SMALL_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 16
 
 
 class _Known(NamedTuple):
@@ -143,6 +144,6 @@ def _fresh_stamp(path: str) -> list[int]:
 def _hash(path: str) -> tuple[str, list[int]]:
     digest = hashlib.sha256()
     with open(os.open(path, READ_FLAGS), "rb", buffering=0) as file:
-        while chunk := file.read(_SMALL_BYTES):  # `file_digest` would clear a large buffer for each small header
+        while chunk := file.read(_CHUNK_BYTES):  # `file_digest` would clear a large buffer for each small header
             digest.update(chunk)
         return digest.hexdigest(), _stamp(os.fstat(file.fileno()))

@@ -49,8 +49,9 @@ def test_every_real_pair_is_launched_on_the_ascend_double(wheels, ascend_double,
     meta = KernelMeta(tmp_path)
     magics = {"ELF": "0x43554245", "AIVEC": "0x41415246", "AICUBE": "0x41494343"}
     assert len(list(meta)) == count
+    ascend_double.forget()
     for pack in map(meta.get, meta):
-        ascend_double.forget()
+        ascend_double.clear_calls()
         with KernelManager("ascend") as manager:
             mods = manager.load_all(pack)
             assert list(mods) == [entry.name for entry in pack.json_info.entries]

@@ -33,6 +33,9 @@ class Double:
 
     def forget(self):
         gc.collect()  # or what an earlier test left in a cycle is unloaded in the middle of this one
+        self.clear_calls()
+
+    def clear_calls(self):
         self.library.double_forget()
 
     def fail(self, name, code):
