@@ -21,7 +21,7 @@ KNOBS = {
     "parameter": ["tokens", "pixels"],
     "donated": [(), (0,)],
     "devices": [2, 4],
-    "flag": ["true", "false"],
+    "flag": [0, 3],
 }
 PARTITIONED = """
 @custom_partitioning
@@ -52,7 +52,7 @@ def generate(choice, chance):
     )
     main = f"""
 import os, re
-os.environ["XLA_FLAGS"] = "--xla_cpu_enable_fast_min_max=false --xla_cpu_enable_fast_min_max={choice["flag"]}"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=3 --xla_backend_optimization_level={choice["flag"]}"
 import jax, jax.numpy as jnp, numpy as np, layers
 jax.config.update("jax_num_cpu_devices", {choice["devices"]})
 def model({choice["parameter"]}):
@@ -65,7 +65,7 @@ program = jax.jit(model, donate_argnums={choice["donated"]}).lower(x).compile(op
 text = program.as_text()
 print(sorted(set(re.findall(r'op_name="(.*?)"', text))), text.count(" multiply("), text.splitlines()[0])
 print(np.asarray(program(x)).tolist())
-print(jax.jit(lambda a, b: (jax.lax.max(a, b), jax.lax.max(b, a)))(np.float32("nan"), np.float32(1)))
+print(jax.jit(lambda a: a * a - 1)(np.float32(1 + 2**-13)))  # only optimised code fuses these, and rounds once
 """
     layers = f"""
 import jax, jax.numpy as jnp, settings
