@@ -11,6 +11,7 @@ from guest import CLIENTS, SERVER, mount_point
 
 from kernel_cache import ArgumentError, KernelCache, KernelKey, KernelMeta
 from kernel_cache.pack.fresh import is_there
+from kernel_cache.store.local.directory import Directory
 
 from support.processes import FORK, PATIENCE, tag_of, tagged_pack, together
 from support.samples import FIXTURES, never_build
@@ -98,6 +99,25 @@ def test_entry_that_came_in_the_tick_of_a_look_is_not_replaced(folders):
         assert not is_there(str(folders[1] / json.name))
         aside.rename(json)
         assert tag_of(client.insert(key, tagged_pack("second"))) == "first"
+
+
+def test_hosts_that_create_one_cache_at_the_same_moment_both_use_it(folders):
+    folders[2].mkdir()
+    start = FORK.Barrier(2)
+
+    def host(number):
+        failures = []
+        for attempt in range(60):
+            directory = Directory(f"{folders[number]}/{attempt}")
+            start.wait(PATIENCE)
+            try:
+                directory.make_folder(directory.lock_folder)
+            except OSError as error:
+                failures.append(str(error))
+        return failures
+
+    assert together(2, host) == [[], []]
+    assert sorted(os.listdir(folders[2]), key=int) == [str(attempt) for attempt in range(60)]
 
 
 def test_damage_is_repaired_by_one_host_for_both(folders):

@@ -27,7 +27,7 @@ from typing import TypeVar
 from kernel_cache.closing import Closing
 from kernel_cache.errors import DamagedError, NotAKernelError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
-from kernel_cache.pack.fresh import link_unless_taken, refresh
+from kernel_cache.pack.fresh import is_surely_there, link_unless_taken, refresh
 from kernel_cache.pack.names import FILES_SUFFIX, MAX_NAME_BYTES
 from kernel_cache.pack.pack import KernelPack, why_past_limit
 from kernel_cache.store.clock import Clock
@@ -119,7 +119,10 @@ class Directory:
             import shutil  # noqa: PLC0415 (it is slow to import, and a warm build needs none of it)
 
             shutil.rmtree(draft, ignore_errors=True)
-            refresh(target)
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                is_surely_there(target)  # another host was first, and a client of NFS 3 may still hold that nobody was
+            else:
+                refresh(target)
             if not os.path.isdir(self.root):
                 raise OSError(error.errno, error.strerror, self.root) from None
 
