@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import click
 
 from kernel_cache.errors import ArgumentError, explain_os_error
-from kernel_cache.integrations.launcher.jit import launcher_variables
+from kernel_cache.integrations.jit_compilers import launcher_variables
 from kernel_cache.integrations.triton_start import MANAGER
 from kernel_cache.pack.files import read_start, temporary_parent
 from kernel_cache.runtime_names import (

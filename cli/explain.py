@@ -6,11 +6,11 @@ from dataclasses import asdict
 import click
 
 from kernel_cache import KernelCache
+from kernel_cache.cc.explain import explain_command
 from kernel_cache.compiler.explain import explain_kernels
 from kernel_cache.compiler.flags import SOURCE_SUFFIXES
 from kernel_cache.compiler.manifest import DEFAULT_MANIFEST, manifest_path, read_manifest
 from kernel_cache.errors import ArgumentError, suggestion
-from kernel_cache.integrations.launcher.explain import explain_command
 from kernel_cache.pack.info import read_info
 from kernel_cache.store.explain import Explanation
 from kernel_cache.store.targets import last_used, matching_names, no_such_entry

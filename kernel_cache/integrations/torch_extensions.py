@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kernel_cache.integrations.launcher.main import RUNTIME_OPTION
+from kernel_cache.cc.main import RUNTIME_OPTION
 from kernel_cache.integrations.torch_cpp import HOOK
 
-_LAUNCHER = (sys.executable, "-P", "-m", "kernel_cache.integrations.launcher.main", f"{RUNTIME_OPTION}torch")
+_LAUNCHER = (sys.executable, "-P", "-m", "kernel_cache.cc.main", f"{RUNTIME_OPTION}torch")
 
 
 def hook_builds(module: Any) -> None:

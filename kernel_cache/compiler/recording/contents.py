@@ -39,7 +39,8 @@ class Contents:
             is_wanted = not is_installed(path, job.program) or path.endswith((".py", ".pth"))
             if is_wanted and (size := os.path.getsize(path)) <= _LARGEST_SEARCHED:
                 self._inputs[path] = read_start(path, size)
-        self._outputs = [*binaries, *(read_file(part, MAX_BINARY_BYTES) for trace in traces for part in trace.parts)]
+        parts = [part for trace in traces for part in trace.parts if not part.endswith(".ii")]
+        self._outputs = [*binaries, *(read_file(part, MAX_BINARY_BYTES) for part in parts)]
 
     def refuse_what_no_key_can_hold(self) -> None:
         given = [(subject, os.fsencode(text)) for subject, text in self._job.given_texts()]

@@ -35,7 +35,8 @@ _UNIX_SOCKET = 1
 # Python's importer asks about a folder this often just before it lists it, which no other code has reason to do.
 _LOOKS_BEFORE_AN_IMPORT = 3
 # nvcc compresses these into its output and deletes them, and with them goes the sight of what they spell.
-_PARTS = (b".cubin", b".ptx", b".ltoir")
+# Its preprocessed sources show what `__FILE__` became.
+_PARTS = (b".cubin", b".ptx", b".ltoir", b".ii")
 
 
 class Recorder:

@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 # A runtime's module, its runtime, and the file in `integrations` with the function that hooks it.
 HOOKED_MODULES = {
     "cupy.cuda.compiler": ("cupy", "cupy", "hook_disk_cache"),
-    "deep_gemm": ("deepgemm", "launcher.jit", "hook_deepgemm"),
-    "vllm.third_party.deep_gemm": ("deepgemm", "launcher.jit", "hook_deepgemm"),
-    "flashinfer.jit.cpp_ext": ("flashinfer", "launcher.jit", "hook_flashinfer"),
+    "deep_gemm": ("deepgemm", "jit_compilers", "hook_deepgemm"),
+    "vllm.third_party.deep_gemm": ("deepgemm", "jit_compilers", "hook_deepgemm"),
+    "flashinfer.jit.cpp_ext": ("flashinfer", "jit_compilers", "hook_flashinfer"),
     "jax._src.compiler": ("jax", "jax", "hook_compiler"),
     "numba": ("numba", "numba", "hook_cache_files"),
     "torch._inductor.codecache": ("torch", "torch_compile", "hook_code_caches"),

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Collection
 
 from kernel_cache import RuntimeCache, RuntimeHook
+from kernel_cache.cc.main import RUNTIME_OPTION
 from kernel_cache.compiler.host import LAUNCHER, find_program
-from kernel_cache.integrations.launcher.main import RUNTIME_OPTION
 
 # These runtimes document their variables, so any version will do.
 HOOK = RuntimeHook("flashinfer and deepgemm")

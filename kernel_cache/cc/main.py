@@ -6,10 +6,10 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+from kernel_cache.cc.arguments import Arguments
 from kernel_cache.compiler.host import LAUNCHER, find_program, is_launcher
 from kernel_cache.compiler.scratch import INSIDE_VARIABLE
 from kernel_cache.errors import KernelCacheError, explain_os_error, printable
-from kernel_cache.integrations.launcher.arguments import Arguments
 from kernel_cache.stop_signals import Terminated, stopping_on_signals
 
 RUNTIME_OPTION = "--runtime="
@@ -27,9 +27,12 @@ _USAGE = """Usage: kcache-cc COMPILER [ARGUMENT]...
 """
 
 
-def main() -> NoReturn:
+def main(command_line: list[str]) -> NoReturn:
+    import site
+
+    site.main()
     _undo_pythons_changes()
-    own_name, *words = sys.argv
+    own_name, *words = command_line
     if is_launcher(own_name) and os.path.basename(own_name) != LAUNCHER:
         words.insert(0, os.path.basename(own_name))
     runtime = words.pop(0).removeprefix(RUNTIME_OPTION) if words and words[0].startswith(RUNTIME_OPTION) else LAUNCHER
@@ -60,7 +63,7 @@ def main() -> NoReturn:
 def _build(compiler: str, arguments: Arguments, runtime: str) -> int | None:
     if arguments.why_not_a_build():
         return None
-    from kernel_cache.integrations.launcher.cached import run_cached  # noqa: PLC0415
+    from kernel_cache.cc.cached import run_cached  # noqa: PLC0415
     from kernel_cache.store.cache import KernelCache  # noqa: PLC0415
 
     with KernelCache() as cache:
@@ -91,4 +94,4 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kernel_cache.compiler.processes import end_tree
+from kernel_cache.compiler.scratch import Scratch
 
 STDOUT, STDERR = 1, 2
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
@@ -21,6 +22,25 @@ class Run(NamedTuple):
     status: int
     stdout: bytes
     stderr: bytes
+    seconds: float = 0.0  # that the compiler would have taken by itself
+    listing: bytes = b""  # what it printed for kcache, and not for the user
+
+
+def run_compiler(
+    scratch: Scratch, command: Sequence[str], variables: Mapping[str, str], listing_flags: Sequence[str]
+) -> Run:
+    """Run the user's command, and watch it. Where that is refused, `listing_flags` make it print what it reads."""
+    environment = scratch.environment(variables)
+    runs: list[Run] = []
+
+    def start(watcher: list[str]) -> int:
+        runs.append(run_in_the_open(watcher, environment))
+        return runs[-1].status
+
+    if (trace := scratch.watch(command, variables, (), start)) is not None:
+        return runs[-1]._replace(status=trace.status)
+    run = run_in_the_open([*command, *listing_flags], environment, shows_stdout=not listing_flags)
+    return run._replace(stdout=b"", listing=run.stdout) if listing_flags else run
 
 
 def run_in_the_open(command: Sequence[str], environment: Mapping[str, str], *, shows_stdout: bool = True) -> Run:

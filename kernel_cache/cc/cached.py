@@ -2,11 +2,11 @@
 
 import os
 
+from kernel_cache.cc.arguments import Arguments
+from kernel_cache.cc.job import CommandJob
+from kernel_cache.cc.outputs import restore_files, restored_messages
 from kernel_cache.compiler.build import Builder, base_key
 from kernel_cache.errors import KernelCacheError, MissError, UncacheableError
-from kernel_cache.integrations.launcher.arguments import Arguments
-from kernel_cache.integrations.launcher.job import CommandJob
-from kernel_cache.integrations.launcher.outputs import restore_files, restored_messages
 from kernel_cache.log import logger
 from kernel_cache.store.cache import KernelCache
 

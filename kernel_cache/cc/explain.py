@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 
+from kernel_cache.cc.arguments import Arguments
+from kernel_cache.cc.job import CommandJob
 from kernel_cache.compiler.batch import Outcome
 from kernel_cache.compiler.build import Builder, base_key
 from kernel_cache.compiler.explain import explain_outcome
 from kernel_cache.compiler.host import LAUNCHER
-from kernel_cache.integrations.launcher.arguments import Arguments
-from kernel_cache.integrations.launcher.job import CommandJob
 from kernel_cache.store.cache import KernelCache
 from kernel_cache.store.explain import Explanation
 

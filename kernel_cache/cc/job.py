@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from kernel_cache.cc.arguments import Arguments
+from kernel_cache.cc.outputs import pack_outputs
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.places import ROOT, Places
 from kernel_cache.compiler.dependencies.reads import InputChangedError, Reads
@@ -15,11 +17,9 @@ from kernel_cache.compiler.program import identify
 from kernel_cache.compiler.recording.listed import TRACE_LINK, Lister
 from kernel_cache.compiler.scratch import SEARCH_PATH_VARIABLES, STAND_IN, Scratch
 from kernel_cache.errors import CompileError, UncacheableError
-from kernel_cache.integrations.launcher.arguments import Arguments
-from kernel_cache.integrations.launcher.outputs import pack_outputs
 
 if TYPE_CHECKING:
-    from kernel_cache.integrations.launcher.streams import Run
+    from kernel_cache.cc.streams import Run
 
 
 class CommandJob(Job):
@@ -72,25 +72,14 @@ class CommandJob(Job):
 
     def compile(self, scratch: Scratch) -> Output:
         # A hit starts no process, and needs neither of these.
+        from kernel_cache.cc.streams import run_compiler  # noqa: PLC0415
         from kernel_cache.compiler.recording.collect import reads_of  # noqa: PLC0415
-        from kernel_cache.integrations.launcher.streams import run_in_the_open  # noqa: PLC0415
 
-        arguments, environment = self._arguments, scratch.environment(self.environment)
+        arguments = self._arguments
         command = [*self.program.command, *arguments.given]
-
-        def start(watcher: list[str]) -> int:
-            self.run = run_in_the_open(watcher, environment)
-            return self.run.status
-
-        trace = scratch.watch(command, self.environment, (), start)
-        if trace is None or self.run is None:
-            tracing = [TRACE_LINK] if arguments.links and self._can_list_a_link() else []
-            self.run = None
-            self.run = run = run_in_the_open([*command, *tracing], environment, shows_stdout=not tracing)
-            printed = [b"" if tracing else run.stdout, run.stderr]
-        else:
-            self.run = run = self.run._replace(status=trace.status)
-            printed = [run.stdout, run.stderr]
+        tracing = [TRACE_LINK] if arguments.links and self._can_list_a_link() else []
+        self.run = run = run_compiler(scratch, command, self.environment, tracing)
+        printed = [run.stdout, run.stderr]
         if run.status:
             raise CompileError(f"{self.name}: its compiler failed")
         if Arguments(arguments.given).words != arguments.words:
@@ -109,7 +98,7 @@ class CommandJob(Job):
         if arguments.links:
             if self.run is None or not self._can_list_a_link():
                 raise UncacheableError("nvcc does not list what a link reads")
-            lister.add_link(self.words(), os.fsdecode(self.run.stdout))
+            lister.add_link(self.words(), os.fsdecode(self.run.listing))
         # Any part of a flag may name a file. One that the compiler wrote then shows as changed, and is not cached.
         parts = (part for word in arguments.without_outputs() for part in re.split("[,=]", word))
         lister.reads.files += map(scratch.locate, [*arguments.inputs, *filter(os.path.isfile, parts)])

@@ -9,52 +9,14 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from kernel_cache import KernelCache
-from kernel_cache.integrations.launcher.streams import run_in_the_open
+from kernel_cache.cc.streams import run_in_the_open
 
+from support.cc import KERNEL, LAUNCHER, MAIN, outputs, run
 from support.samples import files_in, script, write_all
-
-LAUNCHER = str(Path(sys.executable).with_name("kcache-cc"))
-MAIN = '#include <stdio.h>\n#include "n.h"\nint main(void) { int unused; printf("%d\\n", N); }\n'
-KERNEL = '#include "n.h"\n__global__ void fill(int *x) { *x = N; }\nint from_cuda() { return N; }\n'
-
-
-@pytest.fixture(autouse=True)
-def settings(root, tmp_path, monkeypatch):
-    monkeypatch.setenv("KCACHE_DIR", str(root))
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{os.path.dirname(LAUNCHER)}")
-    write_all(
-        tmp_path / "one", {"src/main.c": MAIN, "src/k.cu": KERNEL, "include/n.h": "#define N 1\n", "build/.keep": ""}
-    )
-    monkeypatch.chdir(tmp_path / "one")
-
-
-def run(*command, status=0, cwd=None, **variables):
-    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | variables)
-    assert result.returncode == status, result.stderr + result.stdout
-    return result
-
-
-@pytest.fixture
-def builds(root):
-    """A function that gives the number of compiles since it was last called."""
-    seen = [0]
-
-    def count():
-        with KernelCache(root) as cache:
-            seen.append(cache.stats()["builds"])
-        return seen[-1] - seen[-2]
-
-    return count
-
-
-def outputs(folder):
-    return {name: Path(folder, name).read_bytes() for name in files_in(folder)}
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
@@ -245,7 +207,7 @@ def test_what_a_compiler_prints_just_after_a_wait_has_timed_out_is_kept(tmp_path
     os.mkfifo(tmp_path / "pid")  # so the compiler waits until its id is read
     monkeypatch.setattr(select, "select", time_out_and_then_fall_behind)
     compiler = script(tmp_path / "talks", f"echo $$ >{tmp_path}/pid; echo text; echo warning >&2")
-    assert run_in_the_open([compiler], os.environ) == (0, b"text\n", b"warning\n")
+    assert run_in_the_open([compiler], os.environ)[:3] == (0, b"text\n", b"warning\n")
 
 
 def test_colours_of_a_terminal_are_not_replayed_into_a_pipe():
@@ -405,5 +367,5 @@ def test_random_edits_give_what_a_fresh_compile_gives(tmp_path, builds, either_w
 
 def test_question_imports_none_of_the_cache():
     imported = run(LAUNCHER, "gcc", "--version", PYTHONPROFILEIMPORTTIME="1").stderr
-    assert "kernel_cache.integrations.launcher.main" in imported
+    assert "kernel_cache.cc.main" in imported
     assert not [name for name in ("kernel_cache.store", "kernel_cache.pack", "orjson", "xxhash") if name in imported]
