@@ -24,6 +24,8 @@ from kernel_cache.runtime_names import (
     named_runtimes,
     why_unknown,
 )
+from kernel_cache.store import run_report
+from kernel_cache.store.command_cache import fetching_for_commands
 from kernel_cache.store.counters_file import CountersFile
 from kernel_cache.store.run_log import RUN_VARIABLE, RunLog
 from kernel_cache.store.settings import Settings
@@ -31,7 +33,6 @@ from kernel_cache.temporary import temporary_folder
 from kernel_cache.units import format_duration
 
 from .output import complain, count
-from .targets import open_cache
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -76,11 +77,11 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
         # The program runs uncounted.
         raise SystemExit(_run(command, os.environ | variables | launcher_variables(runtimes, None))) from None
     with cleanup:
-        if settings.job is not None:
-            open_cache(directory, is_job=True)  # which fetches ahead while the program is still starting
+        if settings.job is not None:  # this fetches ahead while the program is still starting
+            variables |= cleanup.enter_context(fetching_for_commands(directory, folder))
         variables |= {RUN_VARIABLE: folder, PRESENCE_VARIABLE: f"{folder}/present"}
         status = _run(command, os.environ | variables | launcher_variables(runtimes, folder))
-        by_runtime = RunLog(folder).report()
+        by_runtime = run_report.by_runtime(run_report.read_events(RunLog(folder)))
         failures = list(_failures(by_runtime))
         if not by_runtime and not os.path.exists(variables[PRESENCE_VARIABLE]):
             unseen = f"{command[0]} ran no Python that has kcache installed, so no runtime's builds were seen"
@@ -127,6 +128,8 @@ def _is_python(program: str) -> bool:
 
 
 def _run(command: tuple[str, ...], variables: Mapping[str, str]) -> int:
+    # If our parent ignores SIGCHLD, Linux would throw the program's status away.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         # Descriptors stay open: a launcher may have passed some to the program.
         program = subprocess.Popen(command, env=variables, close_fds=False)

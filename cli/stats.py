@@ -101,7 +101,7 @@ def _metrics(report: Mapping[str, Any]) -> list[_Metric]:
         ("misses_total", "Lookups that missed.", {f',reason="{why}"': n for why, n in report["misses"].items()}),
         *((f"{event}_total", meaning, report[event]) for event, meaning in EVENTS.items()),
         ("build_seconds_total", "Time spent building.", report["build_seconds"]),
-        ("saved_seconds_total", "Build time that hits saved.", report["saved_seconds"]),
+        ("saved_seconds_total", "Build time that hits saved, less what they took.", report["saved_seconds"]),
     ]
 
 
@@ -110,6 +110,8 @@ def _prometheus_lines(place: str, report: Mapping[str, Any], metrics: list[_Metr
     for name, meaning, value in metrics:
         if value is not None:
             yield f"# HELP kcache_{name} {meaning}"
-            yield f"# TYPE kcache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
+            # A hit that is slower than its compile makes the time saved go down, which no counter may do.
+            is_counter = name.endswith("_total") and name != "saved_seconds_total"
+            yield f"# TYPE kcache_{name} {'counter' if is_counter else 'gauge'}"
             for labels, number in value.items() if isinstance(value, dict) else [("", value)]:
                 yield f'kcache_{name}{{{place}="{path}"{labels}}} {number}'

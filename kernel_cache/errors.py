@@ -96,7 +96,7 @@ class UncacheableError(KernelCacheError):
 
 
 class WatchRefusedError(KernelCacheError):
-    """No program can be watched here, so the command has not run. The message says why."""
+    """A command cannot be watched, and must run unwatched. The message says why."""
 
 
 class CompileError(KernelCacheError):

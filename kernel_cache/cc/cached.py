@@ -1,40 +1,75 @@
 """Answering a compiler command from the cache, or running it and storing what it wrote."""
 
 import os
+import time
+from contextlib import suppress
 
-from kernel_cache.cc.arguments import Arguments
-from kernel_cache.cc.job import CommandJob
-from kernel_cache.cc.outputs import restore_files, restored_messages
-from kernel_cache.compiler.build import Builder, base_key
+from kernel_cache.cc.issuing import issue_receipt
+from kernel_cache.cc.look import Look, open_cache
+from kernel_cache.cc.noting import Notes
+from kernel_cache.compiler.build import Build
 from kernel_cache.errors import KernelCacheError, MissError, UncacheableError
-from kernel_cache.log import logger
-from kernel_cache.store.cache import KernelCache
+from kernel_cache.log import LOG_VARIABLE, logger
 
 
-def run_cached(compiler: str, arguments: Arguments, cache: KernelCache, runtime: str) -> int | None:
+def run_cached(command_line: list[str], runtime: str, environment: dict[bytes, bytes], started: float) -> int | None:
     """Return the compiler's status, or None if it has not run and there is no hit, so that it must run by itself."""
-    with Builder(cache) as builder:
-        job = None
+    notes = Notes()
+    with open_cache(notes) as cache:
+        if cache.is_off(runtime):
+            return None
+        look = None
         try:
-            job = CommandJob(compiler, arguments, builder.host)
-            job.runtime = runtime
-            build = builder.get_or_compile(job, base_key(job))
-            if build.uncached:
-                raise UncacheableError(build.uncached)
+            look = Look(command_line, cache, notes)
+            with look.builder:
+                build = _restore(look) or _fetch_or_compile(look)
+            cache.note_use(look.base, build.pack)
+            if cache.are_hits_plain():
+                with suppress(KernelCacheError, OSError):
+                    issue_receipt(look if look.build else _look_again(command_line), command_line, environment)
             if not build.compiled:
-                restore_files(build.pack, job.places, job.output_path)
-                for stream, text in restored_messages(build.pack, job.places).items():
-                    with open(os.dup(stream), "wb") as file:
-                        file.write(text)
+                cache.count_cost_of_hit(time.monotonic() - started, runtime)
             return 0
         except MissError:
             raise
         except UncacheableError as reason:
-            # Not a warning: a configure script takes any word on stderr for a failure.
-            logger().info("kcache: %s: is not cached, because %s", job and job.name, reason)
-        except (KernelCacheError, OSError) as error:
-            has_failed = job is not None and job.run is not None and job.run.status != 0
-            # If an output cannot be written, the compiler is about to say so in its own words.
-            if not has_failed and not isinstance(error, OSError):
-                cache.tiers.trouble.report(error, "the command is not cached")
-        return job.run.status if job and job.run else None
+            if LOG_VARIABLE in os.environ:  # not a warning: a configure script takes any word on stderr for a failure
+                logger().info("kcache: %s: is not cached, because %s", look and look.job.name, reason)
+        except KernelCacheError as error:
+            if look is None or not look.job.status:
+                cache.report(error, "the command is not cached")
+        except OSError:
+            pass  # if an output cannot be written, the compiler is about to say so in its own words
+        if look is None or look.job.status is None:
+            cache.count_passing()
+            return None
+        return look.job.status
+
+
+def _restore(look: Look) -> Build | None:
+    if look.build is not None and look.restoration is not None:
+        look.restoration.write()
+        look.build.count_hit()
+    return look.build
+
+
+def _fetch_or_compile(look: Look) -> Build:
+    if not look.job.can_restore_outputs():
+        raise UncacheableError("its output is not a plain file")
+    look.cache.wait_for_fetching(look.base)
+    try:
+        build = look.builder.get_or_compile(look.job, look.base)
+    finally:
+        look.job.put_back_outputs()
+    if build.uncached:
+        raise UncacheableError(build.uncached)
+    if not build.compiled:
+        look.restoration_of(build).write()
+    return build
+
+
+def _look_again(command_line: list[str]) -> Look:
+    """The entry has only just come to this host, so no look has found it yet."""
+    notes = Notes()
+    with open_cache(notes) as cache:
+        return Look(command_line, cache, notes)

@@ -3,40 +3,55 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from kernel_cache.cc.answers import read_exactly
 from kernel_cache.cc.arguments import Arguments
-from kernel_cache.cc.outputs import pack_outputs
+from kernel_cache.cc.names import Names
+from kernel_cache.cc.outputs import OutputFile
+from kernel_cache.cc.restore import is_file_or_absent
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.places import ROOT, Places
 from kernel_cache.compiler.dependencies.reads import InputChangedError, Reads
-from kernel_cache.compiler.flags import SOURCE_SUFFIXES, is_link_input
-from kernel_cache.compiler.host import Host
+from kernel_cache.compiler.flags import SOURCE_SUFFIXES, TRACE_LINK, is_link_input
+from kernel_cache.compiler.host import LAUNCHER, Host
 from kernel_cache.compiler.job import Job, Output
 from kernel_cache.compiler.program import identify
-from kernel_cache.compiler.recording.listed import TRACE_LINK, Lister
 from kernel_cache.compiler.scratch import SEARCH_PATH_VARIABLES, STAND_IN, Scratch
+from kernel_cache.compiler.watch.events import DESCRIPTOR
 from kernel_cache.errors import CompileError, UncacheableError
 
 if TYPE_CHECKING:
     from kernel_cache.cc.streams import Run
 
+# Raise it when what earlier versions stored for a command must not be used.
+_REVISION = 2
+# These shape few results, so they are facts in a record, and not in the key.
+_NAMES, _TERMINAL, _STDIN = "output name", "terminal or language", "standard input"
+_OWN_STDIN = "/proc/self/fd/0"
+_OF_THE_LANGUAGE = ("LANGUAGE", "LC_ALL", "LC_MESSAGES", "LC_CTYPE", "LANG", "COLUMNS", "GCC_COLORS", "GCC_URLS")
+_OF_A_TERMINAL = ("TERM", "COLORTERM", "TERM_URLS", "NO_COLOR")
+
 
 class CommandJob(Job):
-    """Runs a compiler in the working directory, with the user's arguments and streams. `run` says how it ended."""
+    """Runs a compiler in the working directory, with the user's arguments and streams."""
 
     runs_in_root = True
     may_run_again = False  # its messages have been shown
     was_in_release_1 = False
 
-    def __init__(self, compiler: str, arguments: Arguments, host: Host) -> None:
+    def __init__(self, compiler: str, arguments: Arguments, host: Host, runtime: str = LAUNCHER) -> None:
         # A compiler spells its folder as the shell does, which may be through a link.
         logical = os.environ.get("PWD", "")
-        is_here = os.path.isabs(logical) and os.path.isdir(logical) and os.path.samefile(logical, ".")
+        is_here = os.path.isabs(logical) and os.path.realpath(logical) == os.getcwd()
         root = os.path.normpath(logical) if is_here and ".." not in logical else os.getcwd()
         super().__init__(_label(arguments), root, host, identify(host, [compiler], "check PATH"))
-        self.run: Run | None = None
+        self.runtime = runtime
+        self._run: Run | None = None
+        self._written: list[OutputFile] = []
         self._arguments = arguments
+        self._words = arguments.words
         self.output_path = arguments.output and os.path.join(root, arguments.output)
         self.keyed_files = {os.path.abspath(path) for path in arguments.response_files}
         self.keyed_variables = variables.OF_CC
@@ -44,61 +59,117 @@ class CommandJob(Job):
             self.keyed_variables += variables.OF_NVCC
             self.lesser_variables += variables.LESSER_OF_NVCC
         self.environment = variables.values_of([*SEARCH_PATH_VARIABLES, *self.keyed_variables])
+        # What a wrapper or an unusual flag makes of a name cannot be told. But a JIT gives each cubin a random one.
+        is_understood = not self.why_doubtful() or arguments.makes_only_device_code
+        self.free_names: Names | None = arguments.names() if is_understood else None
+        if self.free_names is not None:
+            self._words = arguments.without_names()
+
+    @property
+    def status(self) -> int | None:
+        """How the compiler ended, if it has run."""
+        return None if self._run is None else self._run.status
 
     def words(self) -> list[str]:
-        return self._arguments.words
+        return self._words
 
     def sources(self) -> list[str]:
         return [path for path in self._arguments.inputs if not is_link_input(path)]
 
     def fields(self, places: Places) -> dict[str, Any]:
         arguments = self._arguments
-        words = self.words()
-        if arguments.has_free_name:
-            words = [*arguments.without_outputs(), "-o", os.path.dirname(arguments.output or "") + "/*"]
         digests = (self.host.hashes.digest(os.path.join(self.root, path)) for path in arguments.inputs)
         sources = dict(zip(places.for_key(arguments.inputs), digests, strict=True))
-        return self.common_fields(places, words) | {"toolchain": "launcher", "source": sources}
+        return self.common_fields(places, self._words) | {
+            "toolchain": "launcher",
+            "revision": _REVISION,
+            "source": sources,
+        }
 
     def version(self, scratch: Scratch) -> str:
         name = self.program.family or os.path.basename(self.program.command[0])
-        printed = scratch.ask([*self.program.command, "--version"], None) if self.is_plain_driver() else ""
-        return " ".join([name, *re.findall(r"\b[Vv]?(\d+\.\d+\.\d+)", printed)[:1]])
+        if not self.is_plain_driver():
+            return name
+        token = f"version {name} {self.program.digest}"
+        if (version := self.host.hashes.noted(token)) is None:
+            printed = scratch.ask([*self.program.command, "--version"], None)
+            version = " ".join([name, *re.findall(r"\b[Vv]?(\d+\.\d+\.\d+)", printed)[:1]])
+            self.host.hashes.note(token, version)
+        return version
 
     def question(self, flag: str) -> list[str]:
         """The output goes elsewhere, since a wrapper may go on to change it."""
         output = ["-o", f"{STAND_IN}.out"] if self._arguments.output else []
-        return [*self.program.command, *self._arguments.without_outputs(), *output, flag]
+        return [*self.program.command, *self._arguments.for_a_question(), *output, flag]
+
+    def circumstance(self, subject: str) -> str | None:
+        if subject == _NAMES:
+            return repr([name and self.places.hide(name) for name in self.free_names or ()])
+        if subject == _STDIN:
+            return str(os.path.islink(_OWN_STDIN) and os.readlink(_OWN_STDIN) == os.devnull)
+        if self.runtime != LAUNCHER:
+            return None  # a JIT hides its compiler's warnings, and its nodes need not have one language
+        terminals = [os.isatty(1), os.isatty(2)]
+        shown_by = variables.values_of(_OF_THE_LANGUAGE + (_OF_A_TERMINAL if any(terminals) else ()))
+        return repr([terminals, os.path.sameopenfile(1, 2), shown_by])
 
     def compile(self, scratch: Scratch) -> Output:
-        # A hit starts no process, and needs neither of these.
+        # A hit starts no process, and needs none of these.
+        from kernel_cache.cc.packing import pack_outputs, read_output, shaped_nothing  # noqa: PLC0415
         from kernel_cache.cc.streams import run_compiler  # noqa: PLC0415
         from kernel_cache.compiler.recording.collect import reads_of  # noqa: PLC0415
 
         arguments = self._arguments
-        command = [*self.program.command, *arguments.given]
         tracing = [TRACE_LINK] if arguments.links and self._can_list_a_link() else []
-        self.run = run = run_compiler(scratch, command, self.environment, tracing)
-        printed = [run.stdout, run.stderr]
+        self._run = run = run_compiler(scratch, [*self.program.command, *arguments.given], self.environment, tracing)
         if run.status:
             raise CompileError(f"{self.name}: its compiler failed")
         if Arguments(arguments.given).words != arguments.words:
             raise InputChangedError("a response file changed while it was compiled")
+        circumstances = _descriptors_used(scratch)
         reads = reads_of(self, scratch)
-        places = self.places_after(reads)
-        output = pack_outputs(self.name, self._outputs(reads, places), list(map(self._plain, printed)), places)
-        return output._replace(reads=reads)
+        places, messages = self.places_after(reads), [run.stdout, run.stderr]
+        self._written = files = list(map(read_output, self._outputs(reads, places)))
+        if any(messages) and self.runtime == LAUNCHER:
+            circumstances.append(_TERMINAL)
+        names = self.free_names
+        if names is not None and not shaped_nothing(names, files, messages, reads):
+            circumstances.append(_NAMES)
+            names = None
+        output = pack_outputs(self.name, files, messages, places, names, self.program.family)
+        return output._replace(reads=reads, circumstances=circumstances, seconds=run.seconds)
+
+    def preprocessed(self, scratch: Scratch) -> list[bytes] | None:
+        if not self.sources():
+            return []
+        if self._may_be_nvcc():  # with -E it preprocesses for one architecture, and not for the host
+            return None
+        text = scratch.preprocess([*self.program.command, *self._arguments.for_a_question()], self.environment)
+        return None if text is None else [text]
+
+    def can_restore_outputs(self) -> bool:
+        return all(map(is_file_or_absent, self._arguments.expected_outputs()))
+
+    def put_back_outputs(self) -> None:
+        """Recording asks the compiler questions, and some flag may have made it write or delete an output again."""
+        for file in self._written:
+            with suppress(OSError):
+                if read_exactly(file.path, len(file.data)) == file.data:
+                    continue
+            file.write()
 
     def list_reads(self, scratch: Scratch) -> Reads:
+        from kernel_cache.compiler.recording.listed import Lister  # noqa: PLC0415 (most compiles are watched)
+
         arguments, lister = self._arguments, Lister(self, scratch)
         if not arguments.expected_outputs():
             raise UncacheableError("it does not name its output")
         if self.sources():
             lister.add_compile([*self.program.command, *arguments.for_preprocessing()])
         if arguments.links:
-            if self.run is None or not self._can_list_a_link():
+            if self._run is None or not self._can_list_a_link():
                 raise UncacheableError("nvcc does not list what a link reads")
-            lister.add_link(self.words(), os.fsdecode(self.run.listing))
+            lister.add_link(arguments.words, os.fsdecode(self._run.listing))
         # Any part of a flag may name a file. One that the compiler wrote then shows as changed, and is not cached.
         parts = (part for word in arguments.without_outputs() for part in re.split("[,=]", word))
         lister.reads.files += map(scratch.locate, [*arguments.inputs, *filter(os.path.isfile, parts)])
@@ -108,7 +179,7 @@ class CommandJob(Job):
     def _outputs(self, reads: Reads, places: Places) -> list[str]:
         """Return the files to restore, the named one first. What a wrapper writes for itself elsewhere is none."""
         named = os.path.realpath(self.output_path or os.devnull)
-        given = "\0".join([*self.words(), *variables.values_of(self.lesser_variables).values()])
+        given = "\0".join([*self._arguments.words, *variables.values_of(self.lesser_variables).values()])
 
         def is_output(path: str) -> bool:
             is_in_a_place = re.fullmatch(rf"{re.escape(ROOT)}|\$\d+", places.place_of(places.names_of(path)[0]))
@@ -124,16 +195,7 @@ class CommandJob(Job):
         outputs = sorted(filter(is_output, reads.written), key=lambda path: os.path.realpath(path) != named)
         if not outputs or (self.output_path and os.path.realpath(outputs[0]) != named):
             raise UncacheableError("it was not seen to write its output")
-        if self._arguments.has_free_name and len(outputs) > 1:
-            raise UncacheableError("it writes more than its cubin")
         return outputs
-
-    def _plain(self, printed: bytes) -> bytes:
-        """Colours that the compiler chose for a terminal must not be shown to a later build that has none."""
-        is_asked_for = any(
-            re.fullmatch(r"-f(diagnostics-color(=always)?|color-diagnostics)", word) for word in self.words()
-        )
-        return printed if is_asked_for else re.sub(rb"\x1b\[[0-9;]*[mK]|\x1b\]8;;.*?(\x07|\x1b\\)", b"", printed)
 
     def _may_be_nvcc(self) -> bool:
         names = [self.program.command[0], *self.words()[:1]]
@@ -143,6 +205,15 @@ class CommandJob(Job):
 
     def _can_list_a_link(self) -> bool:
         return self.program.family != "nvcc" and not self.why_doubtful()
+
+
+def _descriptors_used(scratch: Scratch) -> list[str]:
+    """Refuse a command that has used a descriptor of the build's. But an empty stdin is only a circumstance."""
+    used = [event for trace in scratch.traces for event in trace.events if event.action == DESCRIPTOR]
+    for event in used:
+        if event.mode or event.path != "0":
+            raise UncacheableError(f"it uses descriptor {event.path}, which the build has handed it")
+    return [_STDIN] if used else []
 
 
 def _label(arguments: Arguments) -> str:

@@ -5,10 +5,10 @@ What a compiler reads is known only afterwards, so there are two keys:
   2. each result in the record says what one build depended on; one that still holds gives the entry's key.
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernel_cache.closing import Closing
 from kernel_cache.compiler import sharing
@@ -21,11 +21,9 @@ from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.job import RECIPE, Job, Output
 from kernel_cache.compiler.recording import plan
 from kernel_cache.compiler.scratch import open_scratch
-from kernel_cache.compiler.toolchains import toolchain_for
 from kernel_cache.errors import UncacheableError
 from kernel_cache.hardware.cpu import host_target
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
 from kernel_cache.store.formats.deps import Groups
 from kernel_cache.store.key import KernelKey
@@ -35,6 +33,7 @@ from kernel_cache.store.source_builds import SourceQuery
 
 if TYPE_CHECKING:
     from kernel_cache.runtime.context import DeviceContext
+    from kernel_cache.source.kernel import Kernel
     from kernel_cache.store.explain import Explainer, Explanation
 
 WARNINGS_LABEL = "warnings.txt"
@@ -42,15 +41,15 @@ _MESSAGE_LABELS = (WARNINGS_LABEL, "stdout", "stderr")
 _MAX_WARNING_BYTES = 1 << 16
 
 
-@dataclass(frozen=True, slots=True)
-class Build:
+class Build(NamedTuple):
     """A pack, and how it was got. `uncached` says why it is built every time, if it is."""
 
     pack: KernelPack
     compiled: bool
-    groups: Groups = field(default_factory=dict)
+    groups: Groups
     uncached: str | None = None
     donor: KernelPack | None = None  # the kernel whose binary it took
+    count_hit: Callable[[], object] = object  # for one that `find_uncounted` gave
 
     @property
     def warnings(self) -> str:
@@ -77,6 +76,14 @@ class Builder(Closing):
                 return Build(pack, False, query.groups)
         return None
 
+    def find_uncounted(self, job: Job, base: KernelKey) -> Build | None:
+        """Return this host's build, and leave it to the caller to count the hit."""
+        query = self._query(job, base)
+        found = query.find_local(self.tiers.lookup)
+        if not isinstance(found, Hit):
+            return None
+        return Build(found.pack, False, query.groups, count_hit=partial(self.tiers.count_hit, query, found))
+
     def get_or_compile(self, job: Job, base: KernelKey, *, force: bool = False) -> Build:
         """Compile, unless another process or host has done so. With `force`, replace what is cached."""
         for key in () if force else _keys_of_release_1(job):
@@ -90,7 +97,7 @@ class Builder(Closing):
             if shared := self._share(job, base, query, force):
                 if shared.uncached or shared.donor is None:
                     return shared
-                return replace(shared, pack=reservation.store_shared(shared.pack, shared.donor))
+                return shared._replace(pack=reservation.store_shared(shared.pack, shared.donor))
             try:
                 build = self._compile(job, base, query, job.may_run_again)
             except UncacheableError:  # from a job whose compiler has written its outputs where they belong
@@ -110,7 +117,7 @@ class Builder(Closing):
         if (settings := sharing.settings_of(job, base)) is None:
             return None
         recent = [self._donors[settings]] if settings in self._donors else []
-        cached = () if force else (self._find_donor(job, key) for key in sharing.donor_keys(job, base))
+        cached = () if force else (self.find_uncounted(job, key) for key in sharing.donor_keys(job, base))
         tried = set()
         for donor in filter(None, chain(recent, cached)):
             if donor.pack.sha256 in tried or self.tiers.lookup.is_binary_refused(donor.pack.sha256):
@@ -122,13 +129,8 @@ class Builder(Closing):
                 pack = _with_warnings(pack, donor.warnings).sealed(compiler=donor.pack.member.get("compiler"))
                 query.set_built(base, _entry_key(base, pack, donor.groups), donor.groups)
                 self._donors[settings] = donor
-                return replace(donor, pack=pack, compiled=True, donor=donor.pack)
+                return donor._replace(pack=pack, compiled=True, donor=donor.pack)
         return None
-
-    def _find_donor(self, job: Job, key: KernelKey) -> Build | None:
-        query = self._query(job, key)
-        found = query.find_local(self.tiers.lookup)
-        return Build(found.pack, False, query.groups) if isinstance(found, Hit) else None
 
     def _query(self, job: Job, base: KernelKey) -> SourceQuery:
         def holds(groups: Groups) -> bool:
@@ -160,13 +162,14 @@ class Builder(Closing):
                     raise InputChangedError("its source changed while it was compiled")
             except UncacheableError as reason:
                 if not (isinstance(reason, InputChangedError) and may_retry):
-                    return Build(pack, True, uncached=str(reason))
+                    return Build(pack, True, {}, uncached=str(reason))
                 # Everything is hashed beforehand now, so only a file that keeps changing fails again.
                 self.host.hashes.begin_again()
                 return self._compile(job, base_key(job), query, may_retry=False)
         plan.remember_plan(job, groups)
         pack = pack.sealed(compiler=version)
         query.set_built(base, _entry_key(base, pack, groups), groups)
+        query.compile_seconds = output.seconds
         return Build(pack, True, groups)
 
 
@@ -174,7 +177,9 @@ def base_key(job: Job) -> KernelKey:
     return KernelKey(job.name, job.fields(job.places), runtime=job.runtime)
 
 
-def build_kernel(kernel: Kernel, cache: KernelCache, device: "DeviceContext | None" = None) -> Build:
+def build_kernel(kernel: "Kernel", cache: KernelCache, device: "DeviceContext | None" = None) -> Build:
+    from kernel_cache.compiler.toolchains import toolchain_for  # noqa: PLC0415 (kcache-cc needs no toolchain)
+
     with Builder(cache, device) as builder:
         job = toolchain_for(kernel, builder.host)
         return builder.get_or_compile(job, base_key(job))
@@ -187,14 +192,14 @@ def link_object(pack: KernelPack, cache: KernelCache) -> Build:
     key = KernelKey("linked", {"recipe": RECIPE, "object": pack.sha256, "target": host_target()})
     with cache.reserve(key) as reservation:
         if reservation.pack:
-            return Build(reservation.pack, False)
+            return Build(reservation.pack, False, {})
         command = find_compiler(Host(FileHashes(None)), "c", None).command
         with open_scratch(pack.name, None) as scratch:
             scratch.write("kernel.o", pack.binary)
             # An object with no note about its stack would make it executable, which newer loaders refuse.
             scratch.run([*command, *LIBRARY_FLAGS, "-Wl,-z,noexecstack", "kernel.o", "-lm", "-o", "out"])
             linked = KernelPack.create("linked", scratch.read("out"), ".so", {"kernelName": pack.json_info.kernel_name})
-        return Build(reservation.store(linked), True)
+        return Build(reservation.store(linked), True, {})
 
 
 def _keys_of_release_1(job: Job) -> list[KernelKey]:

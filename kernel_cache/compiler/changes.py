@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 
 from kernel_cache.compiler.dependencies import check
-from kernel_cache.compiler.dependencies.facts import PLAN, STEPS, WATCHED, facts_in
+from kernel_cache.compiler.dependencies.facts import (
+    CIRCUMSTANCE,
+    EXPANDED,
+    PLAN,
+    STEPS,
+    WATCHED,
+    facts_in,
+    has_numbered_files,
+    short_hash,
+)
 from kernel_cache.compiler.job import Job
 from kernel_cache.compiler.recording import plan
 from kernel_cache.store.formats.deps import Groups
@@ -21,6 +30,11 @@ def changes_since(job: Job, groups: Groups) -> Iterator[str]:
 
 
 def change_of_job(job: Job, groups: Groups) -> str | None:
+    for fact in facts_in(groups.values(), f"${CIRCUMSTANCE} "):
+        if short_hash(job.circumstance(fact.subject)) != fact.value:
+            return f"it was built with another {fact.subject}, which shaped the result"
+    if not facts_in(groups.values(), f"${EXPANDED} ") and has_numbered_files(groups.values()):
+        return "an earlier kcache built it, which did not know what __FILE__ became"
     of_job = facts_in(groups.values(), (f"${WATCHED} ", f"${PLAN} ", f"${STEPS} "))
     recorded_plan = [fact for fact in of_job if fact.kind != WATCHED]
     if of_job == recorded_plan and (reason := job.why_doubtful()):

@@ -9,6 +9,7 @@ from kernel_cache.compiler.scratch import in_project, search_paths
 SOURCE_SUFFIXES = (".c", ".C", ".cc", ".cpp", ".cxx", ".c++", ".cu", ".hip", ".s", ".S", ".sx", ".i", ".ii", ".ptx")
 _FOLDER_OPTIONS = ("-I", "-L", "-B", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot", "--include-path")
 FORCED_HEADER_OPTIONS = ("-include", "-imacros", "--pre-include")
+TRACE_LINK = "-Wl,-t"  # with this flag the linker prints its inputs
 _TEXT_OPTIONS = ("-D", "-U", "-x", "-l", "-z")
 
 

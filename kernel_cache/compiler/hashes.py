@@ -53,6 +53,11 @@ class FileHashes:
         known = self._known[path]
         return known and known.digest
 
+    def remembered_stamp(self, path: str) -> tuple[int, ...] | None:
+        """Return the identity by which a later run would know the file's digest without reading it, if it would."""
+        known, remembered = self._known.get(path), self._memo.get(path)
+        return tuple(known.stamp) if known and remembered == [known.digest, *known.stamp] else None
+
     def start_of_compile(self) -> int:
         """Return a time that no later edit is dated before, and that all written before this batch is."""
         while (now := time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)) <= self._created_ns < now + 20_000_000:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from kernel_cache.source.kernel import Kernel
 
 LAUNCHER = "kcache-cc"
+# It tells a kcache-cc further down that its compile is part of one that is being cached.
+INSIDE_VARIABLE = "KCACHE_INSIDE_BUILD"
 
 _Value = TypeVar("_Value")
 

@@ -1,7 +1,7 @@
 """Job: one run of a compiler or linker, whose result can be cached."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from kernel_cache.pack.pack import KernelPack
 
 # Raise it when kcache's own flags change, since they are in no field of a key.
 RECIPE = 1
+# The fields of a key that describe one function, and not how its source is compiled.
+FUNCTION_FIELDS = ("entry", "args", "global_size", "local_size", "shared_memory", "clear", "operator")
 
 
 class Output(NamedTuple):
@@ -28,6 +30,8 @@ class Output(NamedTuple):
     binaries: Sequence[bytes]
     reads: Reads | None = None  # if the job had to know them already
     pinned: frozenset[str] = frozenset()
+    circumstances: Sequence[str] = ()  # those that shaped this result; see `Job.circumstance`
+    seconds: float | None = None  # that the compiler would have taken by itself, if that is known
 
 
 class Job(ABC):
@@ -43,6 +47,7 @@ class Job(ABC):
     named_variables: Collection[str] = ()  # those that the user calls settings of the compiler
     may_run_again = True  # if a file changed meanwhile
     was_in_release_1 = True
+    may_share = False  # its compile with the other kernels of its source
     runtime: str | None = None  # for whom it is built, as a job's report names it
 
     def __init__(self, name: str, root: str, host: Host, program: Program) -> None:
@@ -75,6 +80,10 @@ class Job(ABC):
         """Return this job's pack, made of that of a job with the same source and options, if that can be done."""
         return None
 
+    def companion_fields(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the name and the FUNCTION_FIELDS of each kernel of its manifest that has its source and options."""
+        return iter(())
+
     def sources(self) -> list[str]:
         """Return the source files that the job names, from its root."""
         return []
@@ -86,6 +95,14 @@ class Job(ABC):
     def question(self, flag: str) -> list[str]:
         """Return the command that shows the compiler's plan with this flag, or nothing if it must not be asked."""
         return []
+
+    def circumstance(self, subject: str) -> str | None:
+        """Return the value of something that shapes few results, and so is in their records and not in the key."""
+        return None
+
+    def preprocessed(self, scratch: Scratch) -> list[bytes] | None:
+        """Return what the preprocessor makes of the sources that were just compiled, or None if it cannot be asked."""
+        return None
 
     def prepare(self, scratch: Scratch) -> None:  # noqa: B027 (most jobs write nothing)
         """Write what the compiler reads from the scratch directory."""

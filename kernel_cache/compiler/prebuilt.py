@@ -43,7 +43,7 @@ def copy_prebuilt(packs: Mapping[str, KernelPack], out: str, remove_stale: bool)
         if (request := pack.read_info()) is not None and REQUEST_LABEL not in pack.files:
             pack = pack.with_files({**pack.files, REQUEST_LABEL: request})  # which is written as its `.info`
         folder, stem = os.path.split(name)
-        folders[folder][name] = Outcome(stem, None, build=Build(pack, compiled=False))
+        folders[folder][name] = Outcome(stem, None, build=Build(pack, compiled=False, groups={}))
     for folder, outcomes in folders.items():
         output.write_outputs(list(outcomes.values()), os.path.join(out, folder))
         if remove_stale:

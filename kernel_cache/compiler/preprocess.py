@@ -95,6 +95,9 @@ class _PreprocessJob(Job):
         digest = sha256(scratch.read("out")).hexdigest()
         return Output(KernelPack.create(self.name, digest.encode(), ".txt"), "", [])
 
+    def preprocessed(self, scratch: Scratch) -> list[bytes]:
+        return []  # the hash is wanted for what the headers mean, wherever they are
+
     def list_reads(self, scratch: Scratch) -> Reads:
         from kernel_cache.compiler.recording.listed import Lister  # noqa: PLC0415 (a hit needs none of it)
 

@@ -6,8 +6,6 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from glob import glob
-from pathlib import Path
 
 from kernel_cache.interrupts import stop_if_cancelled
 from kernel_cache.store.clock import attempts
@@ -19,10 +17,19 @@ _SECONDS_TO_LEAVE = 1.0
 def run_to_the_end(command: Sequence[str], folder: str, environment: Mapping[str, str]) -> tuple[int, bytes, bytes]:
     """Return a program's status, stdout and stderr."""
     stop_if_cancelled()
+    if signal.getsignal(signal.SIGCHLD) != signal.SIG_IGN:
+        return _run(command, folder, environment, subprocess.DEVNULL)
+    # Linux throws away the status of a child whose parent ignores SIGCHLD, so a shell in between reports it.
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    with open(reading, "rb", buffering=0) as reported, open(writing, "wb"):
+        reporting = ["/bin/sh", "-c", '"$@" </dev/null; echo $? >&0', "sh", *command]
+        _, stdout, stderr = _run(reporting, folder, environment, writing)
+        return int(reported.read(8) or -signal.SIGKILL), stdout, stderr
+
+
+def _run(command: Sequence[str], folder: str, environment: Mapping[str, str], stdin: int) -> tuple[int, bytes, bytes]:
     pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
-    ) as process:
+    with subprocess.Popen(command, cwd=folder, env=environment, stdin=stdin, stdout=pipe, stderr=pipe) as process:
         try:
             while True:
                 with suppress(subprocess.TimeoutExpired):
@@ -55,9 +62,12 @@ def _stopped_tree(pid: int) -> Iterator[int]:
     """Each process is stopped before its children are read, so that it starts no more."""
     _send([pid], signal.SIGSTOP)
     yield pid
-    for children in glob(f"/proc/{pid}/task/*/children"):
-        with suppress(OSError):
-            for child in Path(children).read_text().split():
+    threads = []
+    with suppress(OSError):
+        threads = os.listdir(f"/proc/{pid}/task")
+    for thread in threads:
+        with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as children:
+            for child in children.read().split():
                 yield from _stopped_tree(int(child))
 
 
@@ -68,6 +78,6 @@ def _send(pids: Sequence[int], number: int) -> None:
 
 
 def _is_running(pid: int) -> bool:
-    with suppress(OSError):
-        return not Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        return not status.read().rpartition(b") ")[2].startswith(b"Z")
     return False

@@ -32,6 +32,7 @@ class Program(NamedTuple):
     family: str | None = None
     script: bytes | None = None
     forwarder: str | None = None
+    digest: str | None = None  # of its file, when it was identified
 
 
 def identify(host: Host, words: Sequence[str], advice: str) -> Program:
@@ -90,7 +91,8 @@ def _identify(host: Host, words: Sequence[str], advice: str) -> Program:
         return _identify(host, [real, *words[1:]], advice)._replace(forwarder=path)
     if family == "nvcc" and not text:
         path = os.path.realpath(path)  # it looks for its toolkit beside the path that it was started by
-    identity: dict[str, Any] = {"sha256": host.hashes.digest(path, remember=True)}
+    digest = host.hashes.digest(path, remember=True)
+    identity: dict[str, Any] = {"sha256": digest}
     home = home_of(path)
     if 0 < len(text) < _LARGEST_SCRIPT:  # pip writes the path of the virtual environment in the first line
         first_line, _, script = text.partition(b"\n")
@@ -100,7 +102,9 @@ def _identify(host: Host, words: Sequence[str], advice: str) -> Program:
     elif family == "clang":  # it takes its language and target from its name
         triple = re.match(r"\w+-\w+(-\w+){0,2}(?=-(clang|cc|c\+\+))", name)
         identity["mode"] = ["++" in name, triple and triple[0]]
-    return Program((path, *words[1:]), home, identity, family, text.partition(b"\n")[2] if text else None)
+    return Program(
+        (path, *words[1:]), home, identity, family, text.partition(b"\n")[2] if text else None, digest=digest
+    )
 
 
 def _is_compiler_binary(path: str) -> bool:

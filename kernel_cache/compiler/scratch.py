@@ -6,23 +6,21 @@ that the compiler reports shows whether it belongs to the project, even one such
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from kernel_cache.compiler.host import is_launcher
+from kernel_cache.compiler.host import INSIDE_VARIABLE, is_launcher
 from kernel_cache.compiler.watch.events import FROM_FOLDER
-from kernel_cache.errors import CompileError, WatchRefusedError, explain_os_error, printable
+from kernel_cache.errors import CompileError, DamagedError, WatchRefusedError, explain_os_error, printable
 from kernel_cache.runtime_names import IMPLIED_VARIABLE, NAMED_VARIABLE
 
 if TYPE_CHECKING:
-    from kernel_cache.compiler.watch.trace import Trace
+    from kernel_cache.compiler.watch.trace import Starter, Trace
 
 ROOT_LINK = ".project"
 SEARCH_PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH")
-# It tells a kcache-cc further down that its compile is part of one that is being cached.
-INSIDE_VARIABLE = "KCACHE_INSIDE_BUILD"
 # In a question for a compiler, a word that starts so stands for an empty file in the scratch directory.
 STAND_IN = "\0stand-in"
 
@@ -90,6 +88,14 @@ class Scratch:
         """Run a program, with no shell, and return its stdout and stderr. Failure is a CompileError."""
         return self._checked(command, *self._start(command, variables))
 
+    def preprocess(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> bytes | None:
+        """Return what gcc or clang makes of a command's one source before compiling it, or None if that fails."""
+        try:
+            self.run([*command, "-w", "-E", "-o", f"{self.path}/expanded.i"], variables)
+            return self.read("expanded.i")
+        except (CompileError, DamagedError):
+            return None
+
     def ask(self, command: Sequence[str], watch_variables: Collection[str] | None) -> str:
         """Return all that a program prints, whatever its status. With `watch_variables`, it is watched."""
         watched = None if watch_variables is None else self._start_watched(command, None, watch_variables)
@@ -100,9 +106,9 @@ class Scratch:
         command: Sequence[str],
         variables: Mapping[str, str] | None,
         watch_variables: Collection[str],
-        start: Callable[[list[str]], int],
+        start: "Starter",
     ) -> "Trace | None":
-        """Watch a program, whose watcher `start` runs. If that is refused, the program has not run."""
+        """Watch a program, whose watcher `start` runs. With no trace, the caller must run it unwatched."""
         from kernel_cache.compiler.watch.trace import watch  # noqa: PLC0415 (a warm build starts no process)
 
         try:
@@ -169,8 +175,8 @@ class Scratch:
     ) -> tuple[int, str, str] | None:
         printed: list[str] = []
 
-        def start(watcher: list[str]) -> int:
-            status, stdout, stderr = self._start(watcher, None)
+        def start(watcher: list[str], environment: Mapping[str, str]) -> int:
+            status, stdout, stderr = self._start(watcher, environment)
             printed[:] = stdout, stderr
             return status
 

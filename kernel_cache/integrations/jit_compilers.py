@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection
 
 from kernel_cache import RuntimeCache, RuntimeHook
-from kernel_cache.cc.main import RUNTIME_OPTION
+from kernel_cache.cc.command import RUNTIME_OPTION
 from kernel_cache.compiler.host import LAUNCHER, find_program
 
 # These runtimes document their variables, so any version will do.

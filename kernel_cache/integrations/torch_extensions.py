@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kernel_cache.cc.main import RUNTIME_OPTION
+from kernel_cache.cc.command import RUNTIME_OPTION
+from kernel_cache.cc.main import START
+from kernel_cache.compiler.host import LAUNCHER
 from kernel_cache.integrations.torch_cpp import HOOK
 
-_LAUNCHER = (sys.executable, "-P", "-m", "kernel_cache.cc.main", f"{RUNTIME_OPTION}torch")
+_LAUNCHER = (sys.executable, "-ISc", START, str(Path(__file__).parents[2]), LAUNCHER, f"{RUNTIME_OPTION}torch")
 
 
 def hook_builds(module: Any) -> None:

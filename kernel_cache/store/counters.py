@@ -14,7 +14,7 @@ from kernel_cache.store.counters_file import CountersFile
 from kernel_cache.store.delayed import Delayed
 from kernel_cache.store.key import KernelKey
 from kernel_cache.store.outcomes import DIRECTORY, MEMORY, TIERS, Hit
-from kernel_cache.store.run_log import BUILD, HIT, MISS, REFUSAL, RUN_VARIABLE, RunLog
+from kernel_cache.store.run_log import BUILD, COST, HIT, MISS, REFUSAL, RUN_VARIABLE, RunLog
 
 _FRESH_SECONDS = 600.0
 _HIT_COUNTERS = {tier: f"hits.{tier}" for tier in TIERS}
@@ -104,6 +104,12 @@ class Counters:
         if self._delayed.due is None:
             self._flush_soon()
 
+    def count_cost_of_hit(self, seconds: float, runtime: str) -> None:
+        """A hit in a process of its own may take longer than the compile that it saves."""
+        if self._run_log is not None:
+            self._run_log.add(COST, runtime, "", seconds=seconds)
+        self.add("saved_ms", -round(seconds * 1000))
+
     def unmarked_uses(self) -> list[str]:
         """Return the JSON of each entry that was hit and is not yet marked as used, in the order of the hits."""
         return list(self._used)
@@ -130,7 +136,7 @@ class Counters:
                 totals[name] = totals.get(name, 0) + amount
             return totals
 
-    def flush(self, assigned: Mapping[str, int] | None = None) -> dict[str, int]:
+    def flush(self, assigned: dict[str, int] | None = None) -> dict[str, int]:
         """Write what is pending, set the numbers in `assigned`, and return the shared totals."""
         self._delayed.cancel()
         self.flush_run()

@@ -2,22 +2,18 @@
 
 It holds the counters, and the running size of the cache that spares an insert a scan. Nothing depends on
 its being right: if it is lost or torn, the next insert counts the directory again.
+
+A repeated hit of kcache-cc comes here, and importing `os`, filelock or a JSON library would cost more than that hit.
 """
 
 import fcntl
-import os
+import posix
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 
-import orjson
-
-from kernel_cache.pack.files import READ_FLAGS
-from kernel_cache.store.clock import attempts
 from kernel_cache.store.state_folder import STATE_FOLDER, share_like
 
 _MAX_BYTES = 16384
-_LOCK_WAIT_SECONDS = 0.25
+_LOCK_WAIT_SECONDS, _LOCK_PAUSE_SECONDS = 0.25, 0.0002
 
 
 class CountersFile:
@@ -25,64 +21,78 @@ class CountersFile:
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
-        self._folder = os.path.join(directory, STATE_FOLDER)
-        self._path = os.path.join(self._folder, "tally.json")
+        self._folder = f"{directory}/{STATE_FOLDER}"
+        self._path = f"{self._folder}/tally.json"
 
     def read(self) -> dict[str, int]:
         try:
-            with self._opened(READ_FLAGS, fcntl.LOCK_SH) as descriptor:
-                return _parse(os.pread(descriptor, _MAX_BYTES, 0))
+            with _Locked(self._path, posix.O_RDONLY | posix.O_NOCTTY, fcntl.LOCK_SH) as descriptor:
+                return _parse(posix.pread(descriptor, _MAX_BYTES, 0))
         except OSError:
             return {}
 
-    def update(self, added: Mapping[str, int], assigned: Mapping[str, int]) -> dict[str, int]:
+    def update(self, added: dict[str, int], assigned: dict[str, int]) -> dict[str, int]:
         """Change some numbers and return them all. The cache's directory must exist."""
         try:
             return self._update(added, assigned)
         except FileNotFoundError:
-            with suppress(FileExistsError):
-                os.mkdir(self._folder)
+            try:
+                posix.mkdir(self._folder)
                 share_like(self._directory, self._folder)
+            except FileExistsError:
+                pass
             return self._update(added, assigned)
 
-    def _update(self, added: Mapping[str, int], assigned: Mapping[str, int]) -> dict[str, int]:
-        with self._opened(os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, fcntl.LOCK_EX) as descriptor:
-            before = os.pread(descriptor, _MAX_BYTES, 0)
+    def _update(self, added: dict[str, int], assigned: dict[str, int]) -> dict[str, int]:
+        with _Locked(self._path, posix.O_RDWR | posix.O_CREAT | posix.O_NOFOLLOW, fcntl.LOCK_EX) as descriptor:
+            before = posix.pread(descriptor, _MAX_BYTES, 0)
             if not before:
                 share_like(self._directory, self._path)
             totals = _parse(before)
             for name, amount in added.items():
                 totals[name] = totals.get(name, 0) + amount
             totals.update(assigned)
-            os.pwrite(descriptor, orjson.dumps(totals).ljust(len(before)), 0)
+            text = ",".join([f'"{name}":{number}' for name, number in totals.items()])
+            posix.pwrite(descriptor, f"{{{text}}}".encode().ljust(len(before)), 0)
             return totals
 
-    @contextmanager
-    def _opened(self, flags: int, lock: int) -> Iterator[int]:
-        # Plain flock: a process that only had hits comes here at exit, and importing filelock would
-        # cost it more than all of those hits.
-        descriptor = os.open(self._path, flags, 0o666)
+
+class _Locked:
+    """An open file, which goes without its lock if the holder is stopped or locks fail. At worst a count is lost."""
+
+    def __init__(self, path: str, flags: int, lock: int) -> None:
+        self._descriptor = posix.open(path, flags | posix.O_NONBLOCK, 0o666)
+        self._lock = lock
+
+    def __enter__(self) -> int:
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while self._is_busy(self._lock | fcntl.LOCK_NB) and time.monotonic() < deadline:
+            time.sleep(_LOCK_PAUSE_SECONDS)
+        return self._descriptor
+
+    def __exit__(self, *_exception: object) -> None:
+        self._is_busy(fcntl.LOCK_UN)  # closing is not enough, since a forked child may share the descriptor
+        posix.close(self._descriptor)
+
+    def _is_busy(self, operation: int) -> bool:
         try:
-            _lock_briefly(descriptor, lock)
-            yield descriptor
-        finally:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
-            os.close(descriptor)
-
-
-def _lock_briefly(descriptor: int, lock: int) -> None:
-    """Go on without the lock if its holder is stopped or locks do not work; at worst an update is lost."""
-    with suppress(OSError):
-        for _ in attempts(time, _LOCK_WAIT_SECONDS, 0.0002, 0.0002):
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, lock | fcntl.LOCK_NB)
-                break
+            fcntl.flock(self._descriptor, operation)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
 
 def _parse(raw: bytes) -> dict[str, int]:
-    with suppress(ValueError):
-        totals = orjson.loads(raw)
-        if isinstance(totals, dict) and all(type(n) is int and abs(n) < 1 << 62 for n in totals.values()):
-            return totals
-    return {}
+    """Anything but an object of plain names and integers counts as lost."""
+    totals = {}
+    try:
+        text = raw.decode("ascii").strip()
+        for pair in text[1:-1].split(","):
+            before, name, after = pair.split('"')
+            colon, number = after.split(":")
+            totals[name] = int(number)
+            if (before + colon).strip() or not name.replace(".", "_").isidentifier() or abs(totals[name]) >> 62:
+                return {}
+    except ValueError:
+        return {}
+    return totals if text[0] + text[-1] == "{}" else {}

@@ -23,6 +23,8 @@ class Query:
     first_suffix = ".json"  # of the file that a look starts with
     # A dependency record that leads to the entry, and is saved wherever the entry is.
     record: "Record | None" = None
+    # What a hit saves, where that is known to be less than the whole build with its watching and recording.
+    compile_seconds: float | None = None
 
     def __init__(self, key: KernelKey | str) -> None:
         self.key, self.name = (key, key.name) if isinstance(key, KernelKey) else (None, check_name(key))

@@ -15,6 +15,8 @@ from kernel_cache.store.counters import Counters
 from kernel_cache.store.formats.deps import Record, Result, merged_text, parse_record
 from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, can_travel, check_info, encode_object, portable_files
 from kernel_cache.store.key import KernelKey
+from kernel_cache.store.local.directory import Directory
+from kernel_cache.store.outages import PAUSE_SECONDS, OutageNote
 from kernel_cache.store.outcomes import ABSENT, REMOTE, Hit, Miss, reason_of
 from kernel_cache.store.remotes.connection import Connection, NoAnswerError
 from kernel_cache.store.remotes.entries import entry_of
@@ -26,14 +28,12 @@ from kernel_cache.store.trouble import Trouble
 
 _Value = TypeVar("_Value")
 
-PAUSE_SECONDS = 60.0
-
 
 class RemoteStore:
     """Fetches entries from the remote, and uploads new builds to it.
 
     A request that fails counts as a miss and logs one warning. The remote is then skipped for 60 seconds, so a job
-    waits for a dead server at most once a minute.
+    waits for a dead server at most once a minute. The commands of a build share that pause, through `outages.py`.
     """
 
     def __init__(
@@ -57,6 +57,13 @@ class RemoteStore:
         self._clock = clock
         # A remote that is full, or refuses writes, can still be read.
         self._reads_resume = self._writes_resume = -inf
+        self._note: OutageNote | None = None
+        # Under these two settings a miss is a failure, so the remote is always worth another try.
+        is_patient = settings.strict or settings.no_compile
+        if settings.is_for_one_command and settings.directory and not (settings.readonly or is_patient):
+            self._note = OutageNote(Directory.of(settings, clock), url)
+            if outage := self._note.read():
+                self._resume_after(outage.left, reads_too=outage.stops_reads)
         # Entries whose copy on the remote is of no use: whether a build of ours should take its place.
         self._unusable: dict[str, bool] = {}
         # Objects that were fetched ahead and that the directory could not take. Each answers one request.
@@ -128,6 +135,11 @@ class RemoteStore:
             return Lease(self.connection, name, self._write, self.may_read, partial(self._trouble.warn_once, Lease))
         return None
 
+    def share_outage(self, error: KernelCacheError) -> None:
+        """Tell a build's other commands of a failure on the connection, if this process is one that does so."""
+        if self._note is not None and isinstance(error, NoAnswerError):
+            self._pause(error, reads_too=True)
+
     def may_read(self) -> bool:
         return self._clock.monotonic() >= self._reads_resume
 
@@ -162,8 +174,14 @@ class RemoteStore:
             return None
 
     def _pause(self, error: RemoteError, *, reads_too: bool) -> None:
-        self._writes_resume = self._clock.monotonic() + PAUSE_SECONDS
-        if reads_too:
-            self._reads_resume = self._writes_resume
+        self._resume_after(PAUSE_SECONDS, reads_too=reads_too)
+        if self._note is not None and not self._note.add_failure(stops_reads=reads_too):
+            self._counters.add("errors")
+            return
         outcome = "going on without it" if reads_too else "sharing nothing"
         self._trouble.report(error, f"{outcome} for {PAUSE_SECONDS:g} s", RemoteError)
+
+    def _resume_after(self, seconds: float, *, reads_too: bool) -> None:
+        self._writes_resume = self._clock.monotonic() + seconds
+        if reads_too:
+            self._reads_resume = self._writes_resume

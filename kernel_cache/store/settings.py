@@ -136,6 +136,7 @@ class Settings:
     recache: bool = False
     disable: bool = False
     strict: bool = False
+    is_for_one_command: bool = False  # no setting, but the kind of process: see `command_cache.py`
     ignored: tuple[str, ...] = ()
     file_error: Exception | None = None  # why the directory's file could not be read; its limits are then unknown
     _is_variable_empty = False  # the directory is the usual one because KCACHE_DIR is set to nothing

@@ -16,6 +16,7 @@ _FAULTS = ("damaged", "other_key", "other_processor", "newer_format", "rejected"
 MISS_REASONS = ("absent", *_FAULTS, "uncacheable", "recache")
 EVENTS = {
     "builds": "Kernels built after a miss.",
+    "passed_through": "Commands that kcache-cc ran without looking them up.",
     "stores": "Entries written.",
     "uploads": "Builds shared on the remote.",
     "fetched_ahead": "Entries fetched because a job's list named them.",

@@ -109,7 +109,7 @@ class Tiers:
             if isinstance(here, Miss) and lock is not None and lock.has_waited and self._was_overlooked(query):
                 here = look()
             if isinstance(here, Hit):
-                return Reservation(self._count_hit(query, here))
+                return Reservation(self.count_hit(query, here))
             shared = ask()  # step 4
             if isinstance(shared, Miss) and may_compile and self._asks_remote(query):
                 here = here.then(shared)
@@ -124,7 +124,7 @@ class Tiers:
                 return reservation  # the caller takes step 6
             shared = self._keep(query, shared)
         self.evict(shared.name)
-        return Reservation(self._count_hit(query, shared))
+        return Reservation(self.count_hit(query, shared))
 
     def find(self, query: Query) -> KernelPack | None:
         """Take step 1 alone. A miss is not counted, since the caller will go on to `reserve`."""
@@ -132,7 +132,7 @@ class Tiers:
         if isinstance(found, Miss) and self._has_waited_for_fetcher(query):
             found = query.find_local(self.lookup)
         if isinstance(found, Hit):
-            return self._count_hit(query, found)
+            return self.count_hit(query, found)
         self._report(found.faults)
         return None
 
@@ -140,7 +140,7 @@ class Tiers:
         """Take steps 1 and 4, for a caller who will not build. A kernel for another `processor` is a miss."""
         found = query.find_local(self.lookup)
         if isinstance(found, Hit) and processor is None:
-            return self._count_hit(query, found)
+            return self.count_hit(query, found)
         found = self._look_once_more(query, found)
         if isinstance(found, Miss):
             self._report(found.faults)
@@ -150,7 +150,7 @@ class Tiers:
                 self.evict(found.name)
         if isinstance(found, Hit):
             if processor is None or processor.admits(found.pack.json_info.processor):
-                return self._count_hit(query, found)
+                return self.count_hit(query, found)
             self._report(found.faults)
             found = Miss("other_processor")
         self.count_miss(query.name, found.reason, query.runtime)
@@ -205,6 +205,16 @@ class Tiers:
         if self.is_writable:
             self.local.enforce_limits(newest, may_wait=may_wait)
 
+    def count_hit(self, query: Query, hit: Hit) -> KernelPack:
+        self.counters.count_hit(hit, query.key)
+        if self._recorder is not None:
+            self._note_use(query, hit.name, hit.pack)
+        if is_debugging():
+            logger().debug("kcache: %s: hit, %s", printable(hit.name), hit.tier)
+        if hit.faults:
+            self._report(hit.faults)
+        return hit.pack
+
     def count_miss(self, name: str, reason: str, runtime: str | None = None) -> None:
         self.counters.count_miss(name, reason, runtime)
         if is_debugging():
@@ -255,6 +265,17 @@ class Tiers:
         if "remote" in vars(self):
             self.remote.close()
 
+    def when_fetched(self, action: Callable[[], object]) -> None:
+        """Call `action`, from any thread, once nothing more is being fetched ahead."""
+        if self._fetcher is None:
+            action()
+        else:
+            self._fetcher.when_ended(action)
+
+    def add_to_job(self, entry: str, record: str | None, size: int) -> None:
+        if self._recorder is not None:
+            self._recorder.note(entry, record, size)
+
     def _start_job(self, name: str) -> None:
         from kernel_cache.store.job.fetcher import Fetcher  # noqa: PLC0415 (most processes have no job's name)
         from kernel_cache.store.job.recorder import Recorder  # noqa: PLC0415
@@ -279,8 +300,8 @@ class Tiers:
             self.remote.upload_results(record, replace=replace)
 
     def _note_use(self, query: Query, name: str, pack: KernelPack) -> None:
-        if self._recorder is not None and query.key is not None:
-            self._recorder.note(name, query.record.name if query.record else None, pack.total_size)
+        if query.key is not None:
+            self.add_to_job(name, query.record.name if query.record else None, pack.total_size)
 
     def _has_waited_for_fetcher(self, query: Query) -> bool:
         return self._fetcher is not None and self._fetcher.wait_for(query.name, self.settings.remote_timeout)
@@ -340,16 +361,6 @@ class Tiers:
             self.trouble.report(error, "the kernel is not cached", subject, counter="not_stored")
         return put.sealed(None)
 
-    def _count_hit(self, query: Query, hit: Hit) -> KernelPack:
-        self.counters.count_hit(hit, query.key)
-        if self._recorder is not None:
-            self._note_use(query, hit.name, hit.pack)
-        if is_debugging():
-            logger().debug("kcache: %s: hit, %s", printable(hit.name), hit.tier)
-        if hit.faults:
-            self._report(hit.faults)
-        return hit.pack
-
     def _report(self, faults: tuple[Exception, ...]) -> None:
         for fault in faults:
             # A bundle that lacks one signature usually lacks them all, and one warning will do.
@@ -378,6 +389,8 @@ class _Claim:
         checked_pack(pack, query.name)
         try:
             build_ms = self.count_build() if donor is None else 0
+            if query.compile_seconds is not None:
+                build_ms = round(query.compile_seconds * 1000)
             pack = tiers.store(query, pack, replace=self._replace, build_ms=build_ms, is_reserved=True)
             self._is_stored = pack.path is not None
             if donor is not None and self._is_stored and tiers.is_writable:

@@ -131,7 +131,7 @@ def test_record_of_release_1_is_trusted_only_for_a_plain_build(releases, tmp_pat
 def test_release_1_checks_the_signature_of_a_watched_build_and_passes_on_the_launchers(releases, tmp_path):
     old, new = releases
     write_all(tmp_path, {"kernels.toml": '[[kernel]]\nsource = "answer.c"', "answer.c": answer_source(1)})
-    launch = ["-c", "from kernel_cache.cc.main import main; main()", "cc", "-c", "answer.c"]
+    launch = ["-c", "from kernel_cache.cc.main import main; import sys; main(sys.argv)", "cc", "-c", "answer.c"]
     public = json.loads(new.kcache("keygen", tmp_path / "key", "--json"))["public_key"]
     signing = {"KCACHE_DIR": tmp_path / "new", "KCACHE_SIGNING_KEY": tmp_path / "key", "cwd": tmp_path}
     new.kcache("build", **signing)

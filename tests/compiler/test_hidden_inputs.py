@@ -12,7 +12,7 @@ import pytest
 from kernel_cache.compiler.build import build_kernel
 from kernel_cache.compiler.includes import scan
 from kernel_cache.compiler.watch.events import READ
-from kernel_cache.compiler.watch.trace import watch
+from kernel_cache.compiler.watch.trace import call, watch
 
 from support.samples import answer_source, script, source_kernel, write_all
 
@@ -198,7 +198,7 @@ def test_real_refusal_is_reported_and_plain_builds_are_still_cached(tmp_path):
     kcache = f"{sys.executable} -m kernel_cache.cli"
     lines = f"{kcache} doctor; {kcache} build; {kcache} build; CC=./wrapper {kcache} build"
     command = ["sh", "-c", f"cd {tmp_path}; ({lines}) > printed 2>&1"]
-    assert watch(command, os.environ, str(tmp_path), subprocess.call).status == 0
+    assert watch(command, os.environ, str(tmp_path), call).status == 0
     printed = (tmp_path / "printed").read_text()
     assert "note: compilers cannot be watched here (seccomp: Device or resource busy)" in printed
     assert re.findall(r"(\d) built", printed) == ["1", "0", "1"]
@@ -209,7 +209,7 @@ def test_real_refusal_is_reported_and_plain_builds_are_still_cached(tmp_path):
 
 def test_searching_path_for_a_command_adds_none_of_the_watchers_own_files(tmp_path):
     def files_read(program):
-        trace = watch([program], os.environ, str(tmp_path), subprocess.call)
+        trace = watch([program], os.environ, str(tmp_path), call)
         assert trace.status == 0
         return [event.path for event in trace.events if event.action == READ]
 

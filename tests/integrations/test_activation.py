@@ -10,6 +10,7 @@ import pytest
 
 from kernel_cache import ArgumentError, KernelCache, MissError, RuntimeCache, RuntimeHook, activate
 from kernel_cache.store.run_log import BUILD, RunLog
+from kernel_cache.store.run_report import by_runtime, read_events
 
 from support.clocks import JumpingClock
 from support.nodes import Node
@@ -112,7 +113,8 @@ def test_nested_compiles_count_once(root, tmp_path):
     log = RunLog(str(tmp_path))
     for runtime, start, end in [("triton", 2, 5), ("triton", 4, 6), ("torch", 0, 10), ("jax", 20, 21)]:
         log.add(BUILD, runtime, "k", at=end, seconds=end - start)
-    assert {name: did["seconds_spent"] for name, did in log.report().items()} == {"jax": 1, "torch": 6, "triton": 4}
+    report = by_runtime(read_events(log))
+    assert {name: did["seconds_spent"] for name, did in report.items()} == {"jax": 1, "torch": 6, "triton": 4}
 
     cache = KernelCache(root)
     cache.tiers.clock = cache.tiers.counters._clock = clock = JumpingClock()

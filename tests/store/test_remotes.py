@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from kernel_cache import ArgumentError, KernelCache, KernelKey, MissError, RemoteError
-from kernel_cache.store.remote_store import PAUSE_SECONDS
+from kernel_cache.store.outages import PAUSE_SECONDS
 
 from support.clocks import JumpingClock
 from support.processes import FORK, PATIENCE, Child, tagged_pack, together

@@ -21,8 +21,12 @@ from kernel_cache.store.formats.deps import Group
 FOLDER, LISTING, MODULES, LINK, VENV = "folder", "listing", "modules", "link", "venv"
 FOUND, HOME, LIBRARY, VARIABLE, CPU, PIN = "found", "home", "library", "variable", "cpu", "pin"
 INDEXED = "indexed"
-# These are about a job, and not about this host alone. `recording/plan.py` measures the last two.
-WATCHED, SEARCHED, PLAN, STEPS = OF_A_JOB = "watched", "searched", "plan", "steps"
+# These say how a build was recorded: that it was watched, that its tools were searched for variables, and that the
+# expansions of `__FILE__` were looked at.
+WATCHED, SEARCHED, EXPANDED = "watched", "searched", "expanded"
+# `recording/plan.py` measures the first two, and `Job.circumstance` the third.
+PLAN, STEPS, CIRCUMSTANCE = "plan", "steps", "circumstance"
+OF_A_JOB = (WATCHED, SEARCHED, EXPANDED, PLAN, STEPS, CIRCUMSTANCE)  # and not of this host alone
 
 _NOTHING = "-"
 
@@ -41,6 +45,11 @@ class Fact(NamedTuple):
 def facts_in(groups: Iterable[Group], start: str | tuple[str, ...] = "$") -> list[Fact]:
     names = [name for group in groups for name in group["programs"] if name.startswith(start)]
     return [Fact(*[*name[1:].split(" ", 2), "", ""][:3]) for name in names]
+
+
+def has_numbered_files(groups: Iterable[Group]) -> bool:
+    """Whether the build read from a folder that a flag gives by its absolute path."""
+    return any(name[0] == "$" and name[1:2].isdigit() for group in groups for name in group["files"])
 
 
 def short_hash(text: str | None) -> str:

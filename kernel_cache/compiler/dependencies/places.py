@@ -11,6 +11,7 @@ A place is a folder that may be elsewhere on another host. A path in one is name
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from kernel_cache.compiler.flags import with_previous
@@ -41,6 +42,14 @@ def is_system(path: str) -> bool:
     return re.fullmatch(_SYSTEM, os.path.normpath(path)) is not None
 
 
+def folder_and_above(path: str) -> list[str]:
+    """Return the path and each start of it that a slash follows, the longest first. The top folder is empty text."""
+    starts = [path]
+    while "/" in starts[-1]:
+        starts.append(starts[-1].rpartition("/")[0])
+    return starts
+
+
 def names_a_path(word: str, before: str) -> bool:
     """Whether a word has a path that is absolute or leaves the root. A macro's value is only text."""
     is_define = before in ("-D", "--define-macro") or re.search(_DEFINE, word)
@@ -66,16 +75,16 @@ class Places:
         self._given = given
         self._paths = {ROOT: root, TOOLCHAIN: toolchain}
         self._names_of_folders: dict[str, list[str]] = {}
-        self._spellings: list[_Spelling] | None = None
-        folders: list[str] = []
+        folders: dict[str, None] = {}
         # A folder inside another keeps its way from that one. But a variable often names a wide folder, such as a
         # home, so it does not take in those of the flags.
         for words in given:
             named = [self._folder_of(found[2]) for word in words for found in re.finditer(_PATH_IN_WORD, word)]
-            starts = tuple(each + "/" for each in (*folders, *named) if each.startswith("/"))
-            folders += [each for each in dict.fromkeys(named) if each not in folders and not each.startswith(starts)]
+            outer = {each for each in (*folders, *named) if each.startswith("/")}
+            folders |= {each: None for each in named if outer.isdisjoint(folder_and_above(each)[1:])}
         absolute = (folder for folder in folders if folder.startswith("/"))
         self._numbered = {f"${number}": folder for number, folder in enumerate(absolute, 1)}
+        self._number_of = {folder: number for number, folder in enumerate(self._numbered.values(), 1)}
         self._paths |= self._numbered
         # These are relative already, but a compiler may resolve them.
         self._paths |= {f"{ROOT}/{each}": f"{root}/{each}" for each in folders if each.startswith("..")}
@@ -110,10 +119,11 @@ class Places:
             return list(words)
 
         def replace(found: re.Match[str]) -> str:
-            for place, folder in self._numbered.items():
-                if (found[2] + "/").startswith(folder + "/"):
-                    return (found[1] or "") + place + found[2][len(folder) :]
-            return found[0]
+            numbers = [self._number_of[each] for each in folder_and_above(found[2]) if each in self._number_of]
+            if not numbers:
+                return found[0]
+            place = f"${min(numbers)}"
+            return (found[1] or "") + place + found[2][len(self._numbered[place]) :]
 
         pairs = with_previous(list(words))
         return [re.sub(_PATH_IN_WORD, replace, word) if names_a_path(word, before) else word for word, before in pairs]
@@ -121,7 +131,7 @@ class Places:
     def names_of(self, path: str) -> list[str]:
         """Return a path's name; and where another checkout could mean either of two files by it, the other's too."""
         folder, _, leaf = path.rpartition("/")
-        if leaf in ("", ".", "..") or any(path == each.path for each in self._all_spellings()):
+        if leaf in ("", ".", "..") or path in self._by_path:
             folder, leaf = path, ""
         if folder not in self._names_of_folders:
             self._names_of_folders[folder] = list(dict.fromkeys(self._name_folder(folder)))
@@ -133,25 +143,31 @@ class Places:
 
     def leads_to_a_place(self, path: str) -> bool:
         """Whether the path is the root, or a folder above some place. Only the way to a place passes through those."""
-        start = os.path.normpath(path).rstrip("/") + "/"
-        return any(each.path.startswith(start) or each[:2] == (start[:-1], ROOT) for each in self._all_spellings())
+        folder = os.path.normpath(path).rstrip("/")
+        return folder in self._above_places or self._is_root(folder)
+
+    def holding(self, path: str) -> set[str]:
+        """Return the places that move and that a path leads through, as it is spelt."""
+        spellings = (each for folder in folder_and_above(path) for each in self._by_path.get(folder, ()))
+        return {each.place for each in spellings if _is_movable(each)}
 
     def ways_from(self, folder: str) -> dict[str, str]:
         """Return the way from a folder to each place that lies below it."""
         start = folder.rstrip("/") + "/"
         return {
-            each.place: each.path.removeprefix(start)
-            for each in self._movable_spellings()
-            if each.path.startswith(start)
+            each.place: each.path.removeprefix(start) for each in self._movable_spellings if each.path.startswith(start)
         }
 
     def movable(self) -> set[str]:
-        return {each.place for each in self._movable_spellings()}
+        return {each.place for each in self._movable_spellings}
 
     def spelt_in(self, data: bytes, encode: Callable[[str], bytes] = os.fsencode) -> set[str]:
         """Return the places whose paths the data holds."""
-        found = set()
-        for each in self._movable_spellings():
+        found: set[str] = set()
+        # A link may name thousands of folders, nearly all of which start alike.
+        if not any(encode(start) in data for start in self._starts):
+            return found
+        for each in self._movable_spellings:
             if (text := encode(each.path)) in data:
                 found |= {each.place, *(outer.place for outer in self._around(each.path))}
                 data = data.replace(text, b"")  # what is left may spell a place above this one
@@ -160,9 +176,12 @@ class Places:
     def hide(self, text: str, escape: Callable[[str], str] = str) -> str:
         """Put each place's placeholder, between NULs, where the text has its path."""
         marks = {}
-        for each in reversed(self._movable_spellings()):
-            marks[escape(each.path)] = f"\0{each.place}!\0" if each.is_resolved else f"\0{each.place}\0"
-        paths = "|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or "(?!)"
+        for each in reversed(self._movable_spellings):
+            if escape(each.path) in text:
+                marks[escape(each.path)] = f"\0{each.place}!\0" if each.is_resolved else f"\0{each.place}\0"
+        if not marks:
+            return text.replace("\0", "")
+        paths = "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
         start = r"(?:(?<![\w./-])|(?<=-[A-Z])|(?<=\x1b\[K)|(?<=\dm))"  # of a word, of a value, or after a colour
         return re.sub(rf"{start}({paths})(?![\w.+-])", lambda found: marks[found[1]], text.replace("\0", ""))
 
@@ -183,33 +202,59 @@ class Places:
         is_fixed = folder.startswith("/") and (is_system(folder) or folder.count("/") < 2)
         return "" if is_fixed or not os.path.isdir(os.path.join(self._paths[ROOT], folder)) else folder
 
-    def _all_spellings(self) -> list[_Spelling]:
+    @cached_property
+    def _spellings(self) -> list[_Spelling]:
         """The innermost place comes first."""
-        if self._spellings is None:
-            spellings = []
-            for place, path in self._paths.items():
-                if not place.startswith(ROOT + "/"):
-                    spellings.append(_Spelling(path.rstrip("/"), place, False))
-                real = os.path.realpath(path)
-                if real != path and (place == ROOT or not is_system(real)):
-                    spellings.append(_Spelling(real.rstrip("/"), place, True))
-            self._spellings = sorted(spellings, key=lambda each: -len(each.path))
-        return self._spellings
+        spellings = []
+        for place, path in self._paths.items():
+            if not place.startswith(ROOT + "/"):
+                spellings.append(_Spelling(path.rstrip("/"), place, False))
+            real = os.path.realpath(path)
+            if real != path and (place == ROOT or not is_system(real)):
+                spellings.append(_Spelling(real.rstrip("/"), place, True))
+        return sorted(spellings, key=lambda each: -len(each.path))
 
+    @cached_property
     def _movable_spellings(self) -> list[_Spelling]:
-        return [
-            each for each in self._all_spellings() if each.path and (each.place == ROOT or not is_system(each.path))
-        ]
+        return list(filter(_is_movable, self._spellings))
+
+    @cached_property
+    def _starts(self) -> set[str]:
+        """The top two folders of each path that moves."""
+        return {"/".join(each.path.split("/")[:3]) for each in self._movable_spellings}
+
+    @cached_property
+    def _by_path(self) -> dict[str, list[_Spelling]]:
+        by_path: dict[str, list[_Spelling]] = {}
+        for each in self._spellings:
+            by_path.setdefault(each.path, []).append(each)
+        return by_path
+
+    @cached_property
+    def _above_places(self) -> set[str]:
+        return {folder for each in self._spellings for folder in folder_and_above(each.path)[1:]}
+
+    @cached_property
+    def _innermost_below(self) -> dict[str, _Spelling]:
+        """For each folder that is a place or is above one, the innermost such place."""
+        below: dict[str, _Spelling] = {}
+        for each in self._spellings:
+            for folder in folder_and_above(os.path.normpath(each.path or "/")):
+                below.setdefault(folder, each)
+        return below
+
+    def _is_root(self, folder: str) -> bool:
+        return any(each.place == ROOT for each in self._by_path.get(folder, ()))
 
     def _around(self, folder: str) -> list[_Spelling]:
         """The innermost places that hold the folder, and the innermost numbered one, by which it may be reached."""
-        holding = [each for each in self._all_spellings() if each.path and (folder + "/").startswith(each.path + "/")]
+        holding = [each for above in folder_and_above(folder) if above for each in self._by_path.get(above, ())]
         numbered = [each for each in holding if each.place in self._numbered][:1]
         return [each for each in holding if each.path == holding[0].path or each in numbered]
 
     def _name_folder(self, folder: str) -> Iterator[str]:
         start, mark, rest = (folder + "/").partition(FROM_FOLDER)
-        if mark and any(each[:2] == (start, ROOT) for each in self._all_spellings()):
+        if mark and self._is_root(start):
             yield f"{ROOT}/{rest}"
             return
         folder = folder.replace(FROM_FOLDER[:-1], "")
@@ -218,13 +263,15 @@ class Places:
             folder = short  # without `bin/..`, since no link on the way makes that another folder
         yield from [each.place + folder[len(each.path) :] for each in around] or [folder or "/"]
         # A tool that resolves a path and climbs out of a place would read another file from another checkout.
-        shared, nearest = max(
-            ((os.path.commonpath([short, os.path.normpath(each.path or "/")]), each) for each in self._all_spellings()),
-            key=lambda pair: len(pair[0]),
-        )
+        shared = next((above for above in folder_and_above(short) if above in self._innermost_below), "")
+        nearest, shared = self._innermost_below[shared], shared or "/"
         is_nearer = not around or len(shared) > len(around[0].path)
         if is_nearer and short == folder and not is_system(shared) and not re.search(_PYTHONS_OWN, folder):
             yield f"{nearest.place}/{os.path.relpath(folder, os.path.realpath(self.path_of(nearest.place)))}"
+
+
+def _is_movable(spelling: _Spelling) -> bool:
+    return bool(spelling.path) and (spelling.place == ROOT or not is_system(spelling.path))
 
 
 def _in_record(name: str) -> str:

@@ -10,15 +10,15 @@ from xxhash import xxh3_128_hexdigest
 
 from kernel_cache.compiler.dependencies import facts, loader_cache, variables
 from kernel_cache.compiler.dependencies.facts import Fact, Surveyor
-from kernel_cache.compiler.dependencies.places import is_outside_project, is_system
+from kernel_cache.compiler.dependencies.places import folder_and_above, is_outside_project, is_system
 from kernel_cache.compiler.dependencies.reads import InputChangedError, Reads
 from kernel_cache.compiler.job import Job, Output
 from kernel_cache.compiler.recording.contents import Contents
-from kernel_cache.compiler.recording.mentions import mentioned_now
+from kernel_cache.compiler.recording.expansions import places_expanded
 from kernel_cache.compiler.recording.observed import observed_reads
 from kernel_cache.compiler.recording.plan import learn_plan
+from kernel_cache.compiler.recording.swaps import refuse_swaps
 from kernel_cache.compiler.scratch import Scratch
-from kernel_cache.compiler.watch.events import stamp_of
 from kernel_cache.errors import UncacheableError, describe
 from kernel_cache.pack.canonical import encode
 from kernel_cache.store.formats.deps import Group, Groups
@@ -63,7 +63,6 @@ class _Collector:
         files = [path for path in files if os.path.normpath(path) not in job.keyed_files]
         absent = [*reads.absent, *(path for path in optional if not os.path.exists(path))]
         self._add_files(files)
-        self._refuse_changes_since_opened(files)
         self._add_absent(absent)
         self._add_path_facts([*files, *absent, *reads.written])
         for program in sorted(set(reads.programs)):
@@ -79,6 +78,8 @@ class _Collector:
             # A compiler takes nothing from a program that it finds and does not run. A script may.
             if job.may_read_any_variable or not job.host.which(name):
                 self._add_fact(facts.FOUND, name)
+        refuse_swaps(self._scratch, files, reads, self._started_ns)
+        self._refuse_another_program()
         self._add_what_is_not_watched(files, output)
         return self._by_id()
 
@@ -103,13 +104,11 @@ class _Collector:
         if changed:
             raise InputChangedError(f"{self.places.shown(changed[0])} changed while it was compiled")
 
-    def _refuse_changes_since_opened(self, files: list[str]) -> None:
-        """Compare each file with itself as it was opened. That needs no clock, and a file server's may be behind."""
-        wanted = set(files)
-        for trace in self._scratch.traces:
-            for spelt, stamp in trace.stamps.items():
-                if (path := self._scratch.locate(spelt)) in wanted and stamp_of(os.stat(path)) != stamp:
-                    raise InputChangedError(f"{self._scratch.shown(path)} changed while it was compiled")
+    def _refuse_another_program(self) -> None:
+        program = self._job.program
+        path = program.command[0]
+        if program.digest and self._hashes.unchanged_since(path, self._started_ns, remember=True) != program.digest:
+            raise UncacheableError(f"{path} changed while it ran")
 
     def _add_absent(self, paths: list[str]) -> None:
         # Remembered, since each CUDA kernel has the same thousand. A stale answer can only cause a miss.
@@ -131,10 +130,11 @@ class _Collector:
         return name
 
     def _add_path_facts(self, used: list[str]) -> None:
-        used_folders = "\0".join(["", *{os.path.dirname(os.path.normpath(path)) + "/" for path in used}])
+        folders = {os.path.dirname(os.path.normpath(path)) for path in used}
+        used_folders = {above for folder in folders for above in folder_and_above(folder)}
         for kind, path in sorted(set(self._reads.path_facts)):
             # That a folder exists says nothing more once the files that were looked for in it are recorded.
-            if kind == facts.FOLDER and f"\0{os.path.normpath(path)}/" in used_folders:
+            if kind == facts.FOLDER and os.path.normpath(path).rstrip("/") in used_folders:
                 continue
             if kind in (facts.FOLDER, facts.LINK) and self.places.leads_to_a_place(path):
                 continue
@@ -150,6 +150,8 @@ class _Collector:
         self._of_job["programs"] |= dict.fromkeys(map(str, [*is_watched, *plan]))
         keyed = set(job.lesser_variables)
         if job.may_read_any_variable and not plan:
+            from kernel_cache.compiler.recording.mentions import mentioned_now  # noqa: PLC0415 (few builds need it)
+
             for path, script in contents.scripts():
                 keyed |= variables.mentioned_in(path, script)
                 if b"=native" in script:
@@ -161,8 +163,15 @@ class _Collector:
         for name in sorted(keyed):
             self._add_fact(facts.VARIABLE, name)
         values = (variables.values_of(list(keyed)) | job.environment).values()
-        for place in sorted(contents.places_spelt(values) | output.pinned):
+        pinned = contents.places_spelt(values) | output.pinned
+        pinned |= places_expanded(job, self._scratch, self.places, files, pinned)
+        for place in sorted(pinned):
             self._add_fact(facts.PIN, place, self._of_job)
+        if facts.has_numbered_files([self._others]):
+            self._of_job["programs"][str(Fact(facts.EXPANDED, "-", "-"))] = None
+        for subject in output.circumstances:
+            fact = Fact(facts.CIRCUMSTANCE, facts.short_hash(job.circumstance(subject)), subject)
+            self._of_job["programs"][str(fact)] = None
 
     def _add_fact(self, kind: str, subject: str, group: Group | None = None) -> None:
         (group or self._others)["programs"][str(self._surveyor.measure(kind, subject))] = None

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.places import ROOT, Places
-from kernel_cache.compiler.includes import code_of, why_unkeyable
+from kernel_cache.compiler.includes import why_unkeyable
 from kernel_cache.compiler.job import Job
 from kernel_cache.compiler.program import is_installed
 from kernel_cache.compiler.watch.trace import Trace
@@ -18,7 +18,6 @@ from kernel_cache.pack.binary.elf import has_compressed_sections
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
 
 _LARGEST_SEARCHED = 16 << 20
-_FILE_MACRO = rb"\b(__FILE__|__BASE_FILE__|__builtin_FILE|source_location)\b"
 # Bitcode, precompiled headers, LTO-IR, gzip, zstd and ZIP: a path in these does not stand in plain bytes.
 _OPAQUE_STARTS = (b"BC\xc0\xde", b"gpch", b"CPCH", b"\xed\x43\x4e\x7f", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\3\4")
 
@@ -30,9 +29,9 @@ class Contents:
     """The inputs of one build that are worth searching, and its outputs. Installed headers and libraries are not."""
 
     def __init__(
-        self, job: Job, places: Places, files: Iterable[str], binaries: Sequence[bytes], traces: Iterable[Trace]
+        self, job: Job, places: Places, files: Sequence[str], binaries: Sequence[bytes], traces: Iterable[Trace]
     ) -> None:
-        self._job, self._places = job, places
+        self._job, self._places, self._files = job, places, files
         # The first line of the program's own script may name its virtual environment, and is keyed without it.
         self._inputs = {} if job.program.script is None else {job.program.command[0]: job.program.script}
         for path in files:
@@ -74,11 +73,6 @@ class Contents:
         }
         for data in self._outputs:
             pinned |= self._places_in_output(data)
-        # A compiler may turn a file's name into instructions that show no text.
-        if not any(re.search("-f(file|macro)-prefix-map=", word) for word in job.words()):
-            for names, text in self._own_sources():
-                if re.search(_FILE_MACRO, text) and re.search(_FILE_MACRO, code_of(text)):
-                    pinned.update(places.place_of(name) for name in names if re.match(r"\$\d", name))
         return pinned
 
     def _own_sources(self) -> Iterator[tuple[list[str], bytes]]:
@@ -92,10 +86,18 @@ class Contents:
         spelt = {place for encode in spellings for place in places.spelt_in(data, encode)}
         # Debug information has the working folder by itself, and may give other paths from there.
         has_root = any(os.fsencode(path) + b"\0" in data for path in {job.root, os.path.realpath(job.root)} - {"/"})
-        is_opaque = data.startswith(_OPAQUE_STARTS) or b".gnu.lto_" in data or has_compressed_sections(data)
-        if has_root or is_opaque or re.search(_NAMED_BY_ITS_PATH, data):
-            return spelt | (places.movable() - {ROOT}) | ({ROOT} if job.runs_in_root else set())
-        return spelt
+        if is_opaque(data) or (b"__cudaRegisterLinkedBinary_" in data and re.search(_NAMED_BY_ITS_PATH, data)):
+            hidden = places.movable()
+        elif has_root:
+            hidden = {place for path in self._files for place in places.holding(path)}
+        else:
+            return spelt
+        return spelt | (hidden - {ROOT}) | ({ROOT} if job.runs_in_root else set())
+
+
+def is_opaque(output: bytes) -> bool:
+    """Whether an output may hold text that does not stand in its bytes."""
+    return output.startswith(_OPAQUE_STARTS) or b".gnu.lto_" in output or has_compressed_sections(output)
 
 
 def _as_ptx(path: str) -> bytes:

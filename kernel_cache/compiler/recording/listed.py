@@ -15,8 +15,6 @@ from kernel_cache.compiler.scratch import Scratch
 from kernel_cache.errors import CompileError, UncacheableError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
 
-# With this flag the linker prints its inputs.
-TRACE_LINK = "-Wl,-t"
 # What nvcc runs and reads besides headers, from its toolkit's folder.
 _OF_NVCC = (
     "bin/nvcc.profile",
@@ -93,6 +91,8 @@ class Lister:
     def _preprocess(self, command: Sequence[str]) -> str:
         start = "-Xcompiler=" if self._job.program.family == "nvcc" else ""
         asking = [*command, "-w", "-M", "-MF", f"{self._scratch.path}/reads.d", "-v", f"{start}-v"]
+        if start:  # its preprocessed sources show what `__FILE__` became
+            asking += ["--keep", "--keep-dir", self._scratch.path]
         # gcc otherwise lists a system header by its real path, which hides a link on the way. clang has no such flag.
         for flags in ([f"{start}-fno-canonical-system-headers"], []):
             with suppress(CompileError):

@@ -32,7 +32,8 @@ _LOADER_PROBE = re.compile(
     r"(/(glibc-hwcaps/[\w-]+|tls|haswell|xeon_phi|avx512_1|x86_64|aarch64|atomics))*(/lib[^/]*\.so(\.\d+)+)?"
 )
 _CHANGES = (events.WRITE, events.APPEND, events.REMOVE)
-_FACTS = {events.LIST: facts.LISTING, events.IMPORT: facts.MODULES}
+# A folder that is opened like a file can be listed through its descriptor.
+_FACTS = {events.LIST: facts.LISTING, events.READ: facts.LISTING, events.IMPORT: facts.MODULES}
 
 
 def observed_reads(scratch: Scratch, program: str, output: str | None = None) -> Reads:
@@ -70,12 +71,14 @@ def _on_files(scratch: Scratch, seen: Iterable[Event]) -> Iterator[Event]:
                 raise UncacheableError("it talks to a server, whose work cannot be watched")
         elif action == events.ALIAS:
             scratch.note_link(*spelt.split("\0"))
-        elif action != events.VARIABLE:
+        elif action not in (events.VARIABLE, events.DESCRIPTOR):
             path = scratch.locate(spelt)
             if scratch.contains(path):
                 continue
             if action == events.READ and (stat.S_ISFIFO(mode) or _DESCRIPTOR.fullmatch(path)):
                 raise UncacheableError(f"it reads {scratch.shown(path)}, which is a stream and not a file")
+            if action in _CHANGES and _DESCRIPTOR.fullmatch(path) and not path.endswith(("/1", "/2")):
+                raise UncacheableError(f"it writes {path}, which is a stream and not a file")
             if (events.FROM_FOLDER in path and "__pycache__" not in path) or not _NOISE.fullmatch(path):
                 yield Event(action, path, mode)
 

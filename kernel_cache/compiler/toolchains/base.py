@@ -9,7 +9,7 @@ from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.places import Places
 from kernel_cache.compiler.flags import anchor, without_depfile_flags
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.job import Job, Output
+from kernel_cache.compiler.job import FUNCTION_FIELDS, Job, Output
 from kernel_cache.compiler.program import Program, fingerprint
 from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.errors import CompileError, printable
@@ -18,8 +18,6 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import parse_signature
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.languages import BY_SUFFIX, language_of
-
-FUNCTION_FIELDS = ("entry", "args", "global_size", "local_size", "shared_memory", "clear", "operator")
 
 
 class Toolchain(Job):

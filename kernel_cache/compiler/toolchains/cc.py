@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.places import Places
 from kernel_cache.compiler.dependencies.reads import Reads
-from kernel_cache.compiler.flags import SOURCE_SUFFIXES, is_link_input, with_previous
+from kernel_cache.compiler.flags import SOURCE_SUFFIXES, TRACE_LINK, is_link_input, with_previous
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import Program, identify
-from kernel_cache.compiler.recording.listed import TRACE_LINK, Lister
+from kernel_cache.compiler.recording.listed import Lister
 from kernel_cache.compiler.scratch import ROOT_LINK, STAND_IN, Scratch
 from kernel_cache.compiler.toolchains.cpp_entries import forwarder_symbols, forwarders
 from kernel_cache.compiler.toolchains.functions import Compiled, FunctionToolchain
@@ -75,7 +75,7 @@ class CcToolchain(FunctionToolchain):
     def __init__(self, kernel: Kernel, host: Host, *, as_object: bool = False) -> None:
         super().__init__(kernel, host, find_compiler(host, str(kernel.language), kernel.compiler))
         self._as_object = as_object
-        # What the last compile ran, for `list_reads`.
+        # What the last compile ran, for `list_reads` and `preprocessed`.
         self._link_trace, self._objcopy, self._sources = "", "", list[tuple[str, str]]()
 
     def fields(self, places: Places) -> dict[str, Any]:
@@ -141,14 +141,17 @@ class CcToolchain(FunctionToolchain):
 
     def list_reads(self, scratch: Scratch) -> Reads:
         lister = Lister(self, scratch)
-        for source in self._sources:
-            flags = self._flags_for(source[0]) if len(self._sources) > 1 else self.flags()
-            lister.add_compile([*self._command_to_compile(scratch, [source]), "-x", "none", *flags])
+        for command in self._command_for_each_source(scratch):
+            lister.add_compile(command)
         if self._as_object:
             (lister.reads.files if "/" in self._objcopy else lister.reads.programs).append(self._objcopy)
         if not self._as_object or len(self._sources) > 1:
             lister.add_link([*self.command()[1:], *link_arguments(self.flags())], self._link_trace)
         return lister.reads
+
+    def preprocessed(self, scratch: Scratch) -> list[bytes] | None:
+        texts = [scratch.preprocess(command) for command in self._command_for_each_source(scratch)]
+        return None if None in texts else list(filter(None, texts))
 
     def given_flags(self) -> list[str]:
         """Without `-x`, which must stand before the source."""
@@ -158,6 +161,11 @@ class CcToolchain(FunctionToolchain):
     def _language(self) -> str:
         chosen = re.findall(r"(?:^|\0)-x\0?([^\0]+)", "\0".join(self.kernel.flags))
         return str(chosen[-1] if chosen else self.kernel.language)
+
+    def _command_for_each_source(self, scratch: Scratch) -> Iterator[list[str]]:
+        for source in self._sources:
+            flags = self._flags_for(source[0]) if len(self._sources) > 1 else self.flags()
+            yield [*self._command_to_compile(scratch, [source]), "-x", "none", *flags]
 
     def _compile_the_c(self, scratch: Scratch, sources: list[tuple[str, str]]) -> tuple[list[tuple[str, str]], str]:
         """One command cannot give C and C++ each its standard. Return the sources with the C compiled, and warnings."""

@@ -3,13 +3,15 @@
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.job import Output
+from kernel_cache.compiler.program import Program
 from kernel_cache.compiler.scratch import Scratch
-from kernel_cache.compiler.toolchains.base import Toolchain
+from kernel_cache.compiler.toolchains.base import Toolchain, function_fields
 from kernel_cache.errors import CompileError, printable
 from kernel_cache.pack.binary.cuda import kernels_of_cubin
 from kernel_cache.pack.binary.symbols import describe_missing_function, functions_of, symbol_of
@@ -45,6 +47,13 @@ class Compiled(NamedTuple):
 
 class FunctionToolchain(Toolchain):
     """Compiles a source once, with the entries of all the kernel's companions, who then adopt its binary."""
+
+    def __init__(self, kernel: Kernel, host: Host, program: Program) -> None:
+        super().__init__(kernel, host, program)
+        self.may_share = kernel.body is None
+
+    def companion_fields(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        return ((companion.name, function_fields(companion)) for companion in self.kernel.companions)
 
     @abstractmethod
     def compile_binary(self, scratch: Scratch, names: Sequence[str]) -> Compiled:

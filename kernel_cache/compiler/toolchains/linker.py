@@ -7,10 +7,10 @@ from typing import Any
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.places import Places
 from kernel_cache.compiler.dependencies.reads import Reads
-from kernel_cache.compiler.flags import anchor, library_places
+from kernel_cache.compiler.flags import TRACE_LINK, anchor, library_places
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.job import Job, Output
-from kernel_cache.compiler.recording.listed import TRACE_LINK, Lister
+from kernel_cache.compiler.recording.listed import Lister
 from kernel_cache.compiler.scratch import STAND_IN, Scratch
 from kernel_cache.compiler.toolchains import cc
 from kernel_cache.hardware.cpu import host_target

@@ -14,12 +14,15 @@ REMOVE = "remove"
 ALIAS = "alias"  # made a symbolic link: its path, a NUL, and where it leads
 CONNECT = "connect"  # a socket's path, or nothing for a network address
 VARIABLE = "variable"  # `NAME=value`, as a program was given it
+DESCRIPTOR = "descriptor"  # used one that the command was handed: its number, with no mode if it is /dev/null
 DOUBT = "doubt"  # did something that cannot be followed, in words
 
 # A relative path is reported as the folder that it starts from, this, and the path as it was spelt.
 FROM_FOLDER = "/.//./"
 # A program looks for these paths to say that only what it reads between them is part of the compile.
 START_MARK, END_MARK = "/kcache-compile-starts", "/kcache-compile-ends"
+# The watcher itself looks for this one, after the command's last call.
+LAST_MARK = "/kcache-watching-ends"
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, ...]:

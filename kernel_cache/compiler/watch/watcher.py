@@ -2,92 +2,104 @@
 
 It is a process of its own, so that parallel compiles do not wait for one interpreter, and so that it can stay behind
 for a server that the command has started: without a listener, that server could open no file.
+
+Every compile waits for its start, so it imports as little as it can.
 """
 
-import ctypes
+import _thread
 import marshal
 import os
 import select
-import signal
-import socket
 import time
 import warnings  # noqa: F401 (os.execvpe imports it once watching has begun, so it would pass for an input)
-from contextlib import suppress
 
+from kernel_cache.compiler.watch import events
 from kernel_cache.compiler.watch.recorder import Recorder
-from kernel_cache.compiler.watch.seccomp import Listener, Memory, adopt_orphans, install_filter
+from kernel_cache.compiler.watch.seccomp import Filter, Listener, adopt_orphans, signal_when_parent_ends
+from kernel_cache.inheritance import inherited_environment, restore_signals, signal
 
-TYPE_CHECKING = False  # every compile would wait for `typing`, and type checkers go by the name
+TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
 if TYPE_CHECKING:
     from typing import NoReturn
 
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
+_PARENT_ENDED = signal.SIGRTMAX
 _WAIT_FOR_STRAGGLERS_SECONDS = 0.5
 
 
-def main(folder: str) -> None:
-    """Do what the file `request` in the folder asks, and write the file `report` there."""
-    with open(f"{folder}/request", "rb") as file:
-        request = marshal.load(file)
+def main(folder: str, variables: str, *command: str) -> "NoReturn":
+    """Run the command with this process's environment, and write the file `report` in the folder.
+
+    The report has the values that programs were given for the `variables`, whose names are separated by commas.
+    """
     try:
-        tree = _Tree(request["command"], request["environment"])
+        recorder = Recorder(variables.split(",") if variables else [], folder)
+        tree = _Tree(command, recorder)
     except OSError as error:
         _report(folder, {"refusal": error.strerror})
-        return
-    recorder = Recorder(request["variables"], folder)
-    while tree.status is None:
-        tree.serve(recorder, None)
-    deadline = time.monotonic() + _WAIT_FOR_STRAGGLERS_SECONDS
-    while tree.has_processes and (seconds := deadline - time.monotonic()) > 0:
-        tree.serve(recorder, seconds)
+        os._exit(0)
+    seconds = tree.serve_the_command()
+    tree.serve_stragglers()
     if tree.has_processes:
         recorder.doubt("it leaves a process running")
-    _report(folder, {"status": tree.status, "events": recorder.seen, "stamps": recorder.stamps})
+    report = {"status": tree.status, "seconds": seconds, "is_disturbed": tree.is_disturbed()}
+    _report(folder, report | {"events": recorder.seen, "stamps": recorder.stamps})
     if tree.has_processes and os.fork() == 0:
         tree.serve_unrecorded()
+    os._exit(0)
 
 
 class _Tree:
     """The command's process and its descendants. `status` is the command's, as `subprocess` gives it."""
 
-    def __init__(self, command: list[bytes], environment: dict[bytes, bytes]) -> None:
+    def __init__(self, command: tuple[str, ...], recorder: Recorder) -> None:
         self.status: int | None = None
         self.has_processes = True
-        self._wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._recorder = recorder
+        self._was_told_to_stop = False
         adopt_orphans()
-        ours, theirs = socket.socketpair()
-        known = ctypes.c_uint64()  # at the same address in the child
-        self._pid = os.fork()
-        if self._pid == 0:
-            ours.close()
-            _become(command, environment, theirs)
-        theirs.close()
-        with ours:  # the child ends if this closes with no word
-            refusal, descriptors, _, _ = socket.recv_fds(ours, 1000, 1)
-            if not descriptors:
-                raise OSError(0, refusal.decode() or "a sandbox ends the process that asks for it")
-            Memory().word(self._pid, ctypes.addressof(known))
-            if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
-                raise OSError(0, "/proc does not show this process")
-            self._listener = Listener(descriptors[0])
-            self._poll = select.poll()
-            self._poll.register(self._listener.descriptor, select.POLLIN)
-            self._poll.register(self._wakeups, select.POLLIN)
-            signal.set_wakeup_fd(wake)
-            for number in (signal.SIGCHLD, *_PASSED_ON):
-                signal.signal(number, self._on_signal)
-            ours.send(b"go")
+        self._starter = _Starter(command, recorder.handed_descriptors)
+        self._pid, self._listener = self._starter.start()
+        # The command is held at its first call, so it has not run yet.
+        try:
+            recorder.check_sight(self._pid)
+        except OSError:
+            os.kill(self._pid, signal.SIGKILL)
+            raise
+        self._wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._poll = select.poll()
+        self._poll.register(self._listener.descriptor, select.POLLIN)
+        self._poll.register(self._wakeups, select.POLLIN)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, _PARENT_ENDED, *_PASSED_ON):
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, _PARENT_ENDED])  # a mask is inherited
+        signal_when_parent_ends(_PARENT_ENDED)
 
-    def serve(self, recorder: Recorder, seconds: float | None) -> None:
-        """Wait for the next call, or for a process to end."""
-        for descriptor, happened in self._poll.poll(None if seconds is None else seconds * 1000):
-            if descriptor == self._wakeups:
-                os.read(self._wakeups, 4096)
-                self._reap()
-            elif happened & select.POLLIN:
-                self._answer(recorder)
+    def serve_the_command(self) -> float:
+        """Serve until the command has ended, and return about how many seconds it would have taken unwatched."""
+        started, own_start = time.monotonic(), time.process_time()
+        while self.status is None:
+            self._serve(None)
+        return max(time.monotonic() - started - (time.process_time() - own_start), 0.0)
 
-    def serve_unrecorded(self) -> "NoReturn":
+    def serve_stragglers(self) -> None:
+        deadline = time.monotonic() + _WAIT_FOR_STRAGGLERS_SECONDS
+        while self.has_processes and (seconds := deadline - time.monotonic()) > 0:
+            self._serve(seconds * 1000)
+
+    def is_disturbed(self) -> bool:
+        """Whether a call may have failed because it was watched."""
+        # A lost call shows as a gap before the next one, so there must be one after the command's last.
+        self._starter.make_last_call()
+        while self._recorder.seen.pop((events.LOOK, os.fsencode(events.LAST_MARK)), None) is None:
+            self._serve(None)
+        if self._listener.has_lost_a_call and self._was_told_to_stop:
+            self._recorder.doubt("a signal interrupted it")
+            return False  # whoever sent the signal does not want it to run again
+        return self._listener.has_lost_a_call
+
+    def serve_unrecorded(self) -> None:
         """Let the calls of the processes that are left go on, holding nothing that anybody could be waiting for."""
         os.setsid()
         os.chdir("/")
@@ -96,17 +108,16 @@ class _Tree:
         os.closerange(0, self._listener.descriptor)
         os.closerange(self._listener.descriptor + 1, 1 << 16)
         while self._poll.poll()[0][1] & select.POLLIN:
-            self._answer(None)
-        os._exit(0)
+            self._listener.answer(None)
 
-    def _answer(self, recorder: Recorder | None) -> None:
-        try:
-            call_id, pid, call, arguments = self._listener.receive()
-            if recorder is not None:
-                recorder.note(pid, call, arguments)
-            self._listener.let_go_on(call_id)
-        except (FileNotFoundError, InterruptedError):
-            return  # the caller was killed or interrupted meanwhile
+    def _serve(self, milliseconds: float | None) -> None:
+        """Wait for the next call, or for a process to end."""
+        for descriptor, happened in self._poll.poll(milliseconds):
+            if descriptor == self._wakeups:
+                os.read(self._wakeups, 4096)
+                self._reap()
+            elif happened & select.POLLIN:
+                self._listener.answer(self._recorder.note)
 
     def _reap(self) -> None:
         try:
@@ -117,29 +128,65 @@ class _Tree:
             self.has_processes = False
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        if number in _PASSED_ON and self.status is None:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, number)
+        if number == signal.SIGCHLD:
+            return  # it has woken `_serve`, which is all that it is for
+        self._was_told_to_stop = True
+        if self.status is None:
+            try:
+                # Whatever killed our parent would have killed the command, had that been started directly.
+                os.kill(self._pid, signal.SIGKILL if number == _PARENT_ENDED else number)
+            except ProcessLookupError:
+                return
 
 
-def _become(command: list[bytes], environment: dict[bytes, bytes], parent: socket.socket) -> "NoReturn":
-    """In the child: hand the listener to the parent, and run the command once the parent is ready."""
-    try:
+class _Starter:
+    """The thread that takes on the filter, and starts the command. A filter binds no other thread of the process."""
+
+    def __init__(self, command: tuple[str, ...], handed_descriptors: list[int]) -> None:
+        self._command = command
+        self._environment = inherited_environment()
+        self._filter = Filter(handed_descriptors)
+        self._outcome: tuple[int, Listener] | OSError = OSError(0, "a sandbox ends the thread that asks for it")
+        self._started, self._last_call_due = _thread.allocate_lock(), _thread.allocate_lock()
+        self._started.acquire()
+        self._last_call_due.acquire()
+
+    def start(self) -> tuple[int, Listener]:
+        """Return the command's process id and its listener. An OSError says why it cannot be watched."""
+        _thread.start_new_thread(self._run, ())
+        while not self._started.acquire(timeout=0.05) and len(os.listdir("/proc/self/task")) > 1:
+            pass
+        if isinstance(self._outcome, OSError):
+            raise self._outcome
+        return self._outcome
+
+    def make_last_call(self) -> None:
+        self._last_call_due.release()
+
+    def _run(self) -> None:
         try:
-            socket.send_fds(parent, [b"ready"], [listener := install_filter()])
-            os.close(listener)
+            listener = self._filter.install()
+            pid = os.fork()
+            if pid == 0:
+                self._become_the_command()
+            self._outcome = (pid, listener)
         except OSError as error:
-            parent.send(str(error.strerror).encode())
-        if parent.recv(2):
-            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and its children would too
-                signal.signal(number, signal.SIG_DFL)
-            os.execvpe(command[0], command, environment)
-    except OSError as error:
-        os.write(2, b"%s: %s\n" % (command[0], str(error.strerror).encode()))
-    finally:
-        os._exit(127)
+            self._outcome = error
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # so that none interrupts the last call
+        self._started.release()
+        self._last_call_due.acquire()
+        os.access(events.LAST_MARK, os.F_OK)
+
+    def _become_the_command(self) -> "NoReturn":
+        try:
+            restore_signals()
+            os.execvpe(self._command[0], self._command, self._environment)
+        except OSError as error:
+            os.write(2, os.fsencode(f"{self._command[0]}: {error.strerror}\n"))
+        finally:
+            os._exit(127)
 
 
 def _report(folder: str, report: dict[str, object]) -> None:
     with open(f"{folder}/report", "wb") as file:
-        marshal.dump(report, file)
+        file.write(marshal.dumps(report))

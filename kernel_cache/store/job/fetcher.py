@@ -6,7 +6,7 @@ list cannot cause a wrong hit. Nor can it cause an eviction: what the directory 
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -48,6 +48,7 @@ class Fetcher:
         self._coming: set[str] = set()  # the names of the entries and records that have been asked for
         self._changed = threading.Condition()  # held while an entry is stored
         self._stopped = threading.Event()
+        self._when_ended: list[Callable[[], object]] = []
         # This imports each remote's library. In the thread, that would break if the process forked or ended meanwhile.
         for store in remotes.stores:
             with suppress(KernelCacheError):
@@ -64,6 +65,12 @@ class Fetcher:
                 self._stop()
         return True
 
+    def when_ended(self, action: Callable[[], object]) -> None:
+        with self._changed:
+            self._when_ended.append(action)
+            if self._stopped.is_set():
+                self._stop()
+
     def close(self) -> None:
         """Store nothing more, so that the process can end and leave no draft."""
         if self._pid == os.getpid():
@@ -73,6 +80,8 @@ class Fetcher:
     def _stop(self) -> None:
         self._stopped.set()
         self._coming.clear()
+        while self._when_ended:
+            self._when_ended.pop()()
         self._changed.notify_all()
 
     def _run(self) -> None:
@@ -91,9 +100,11 @@ class Fetcher:
 
     def _read_list(self, store: RemoteStore) -> list[Use] | None:
         """Return None if the remote fails, so that it is not waited for again."""
-        with suppress(KernelCacheError):
-            return read_list(store.connection, self._list_name)
-        return None
+        try:
+            return read_list(store.connection, self._list_name) if store.may_read() else None
+        except KernelCacheError as error:
+            store.share_outage(error)
+            return None
 
     def _one_process_at_a_time(self) -> ExitStack:
         """The ranks on a host share its directory, so the first fetches for all."""

@@ -145,11 +145,11 @@ class Directory:
                 self.make_folder(os.path.dirname(path))
         return make()
 
-    def write_file(self, relative_path: str, data: bytes, *, is_stamped: bool = False) -> None:
+    def write_file(self, relative_path: str, data: bytes, *, is_stamped: bool = False, mode: int = 0o666) -> None:
         """Create or replace one file in one step."""
         name = relative_path.removeprefix(STATE_FOLDER + "/").replace("/", "-")[-MAX_NAME_BYTES:]
         with self._drafts(name, is_stamped) as drafts:
-            self._rename(drafts.write("tmp", data), self.base(relative_path))
+            self._rename(drafts.write("tmp", data, mode), self.base(relative_path))
 
     def publish(self, name: str, pack: KernelPack, info: bytes | None, *, replace: bool) -> tuple[int, int] | None:
         """Write a sealed pack, first removing what is in its way if `replace` is set.
@@ -268,12 +268,12 @@ class _Drafts(Closing):
         self._paths.append(f"{self._prefix}.{role}")
         return self._paths[-1]
 
-    def write(self, role: str, data: bytes) -> str:
+    def write(self, role: str, data: bytes, mode: int = 0o666) -> str:
         path = self.reserve(role)
         try:
-            _write_new(path, data)
+            _write_new(path, data, mode)
         except FileNotFoundError:
-            self._directory.in_its_folder(path, lambda: _write_new(path, data))
+            self._directory.in_its_folder(path, lambda: _write_new(path, data, mode))
         if self._is_stamped:
             stamp(path, data)
         return path
@@ -324,8 +324,8 @@ def _is_our_tag(path: str) -> bool:
     return False
 
 
-def _write_new(path: str, data: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+def _write_new(path: str, data: bytes, mode: int = 0o666) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         done = os.write(descriptor, data)
         while done < len(data):

@@ -23,6 +23,7 @@ from kernel_cache.store.local.entry_files import Author, guess_entry_files, size
 from kernel_cache.store.local.inventory import Item, list_cache, remove_if_dead, remove_if_unchanged, survey
 from kernel_cache.store.local.leftovers import GRACE_SECONDS, sweep
 from kernel_cache.store.local.locks import EntryLock
+from kernel_cache.store.state_folder import RECEIPTS_FOLDER
 from kernel_cache.store.trees.listing import Listing
 from kernel_cache.units import parse_age, parse_bound, parse_count, parse_size_to_keep
 
@@ -104,6 +105,8 @@ def prune(directory: Directory, counters: Counters, rules: PruneRules) -> Pruned
     if not rules.dry_run:
         for record in listing.records:
             remove_if_dead(directory, record)
+        if result.removed:  # those of the other entries come back with their next hit
+            shutil.rmtree(directory.base(RECEIPTS_FOLDER), ignore_errors=True)
         if directory.is_ours():
             _remove_empty_folders(directory, result.removed)
         # What went may never have been counted, so have the next insert count again.

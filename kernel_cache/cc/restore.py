@@ -1,0 +1,49 @@
+"""Writing a hit's files and messages as the compiler would have."""
+
+import errno
+import posix
+
+_KIND_OF_FILE, _REGULAR = 0o170000, 0o100000
+
+
+def write_output(path: str, data: bytes, *, is_executable: bool, is_depfile: bool) -> None:
+    """After an OSError the compiler must run, since it alone knows what to do with a link, a device or a full disk."""
+    if not is_file_or_absent(path):
+        raise OSError(errno.EEXIST, "it is not a plain file", path)
+    mode = 0o777 if is_executable else 0o666
+    if is_depfile:  # a compiler overwrites this one, so it keeps its mode and its other names
+        _write(path, posix.O_TRUNC, mode, data)
+        return
+    aside = f"{path.rpartition('/')[0]}/.kcache-{posix.urandom(8).hex()}"
+    try:
+        _write(aside, posix.O_EXCL, mode, data)
+        posix.replace(aside, path)
+    except BaseException:
+        if posix.access(aside, posix.F_OK):
+            posix.unlink(aside)
+        raise
+
+
+def is_file_or_absent(path: str) -> bool:
+    try:
+        return posix.lstat(path).st_mode & _KIND_OF_FILE == _REGULAR
+    except OSError:
+        return True
+
+
+def show(stream: int, text: bytes) -> None:
+    """Print on a stream of the build's. If nobody reads it any more, the compiler's own words would be lost too."""
+    while text:
+        try:
+            text = text[posix.write(stream, text) :]
+        except BlockingIOError:  # the build has made its pipe non-blocking
+            import select  # noqa: PLC0415 (see `__init__.py`)
+
+            select.select([], [stream], [])
+        except OSError:
+            return
+
+
+def _write(path: str, flags: int, mode: int, data: bytes) -> None:
+    with open(posix.open(path, posix.O_WRONLY | posix.O_CREAT | flags, mode), "wb") as file:
+        file.write(data)

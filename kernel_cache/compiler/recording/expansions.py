@@ -1,0 +1,74 @@
+"""Which folders' paths `__FILE__` has put into a compile.
+
+A compiler may turn such a name into instructions or a number, so the output need not show it. The preprocessor's does.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from kernel_cache.compiler.dependencies.places import Places, folder_and_above
+from kernel_cache.compiler.dependencies.search import searchable
+from kernel_cache.compiler.includes import code_of
+from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.scratch import Scratch
+from kernel_cache.compiler.watch.events import FROM_FOLDER
+from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
+
+_LINE_MARKER = rb"\n#(?:line)? \d+.*"
+_PREFIX_MAP = r"-f(?:file|macro)-prefix-map=([^=,]+)=([^,]*)"
+# The compiler itself gives these the name of a file, after the preprocessor has finished.
+_BUILT_INS = (b"__builtin_FILE", b"__builtin_source_location")
+_ANY_WAY = rb"\b(__FILE__|__BASE_FILE__|__builtin_FILE|__builtin_source_location)\b"
+
+
+def places_expanded(job: Job, scratch: Scratch, places: Places, files: Sequence[str], pinned: set[str]) -> set[str]:
+    """Return the places that a result must be pinned to besides those that are `pinned` already."""
+    suspects = _places_at_stake(job, places, files, pinned)
+    if not suspects:
+        return set()
+    texts = _kept_by_nvcc(scratch) or job.preprocessed(scratch)
+    if texts is None:  # then it is enough that the compiler could have done so
+        return suspects if any(re.search(_ANY_WAY, code_of(text)) for text in _texts_given(job, files)) else set()
+    expanded = set()
+    for text in texts:
+        if any(name in text for name in _BUILT_INS):
+            return suspects
+        expanded |= places.spelt_in(re.sub(_LINE_MARKER, b"", b"\n" + text), _as_string)
+    return expanded
+
+
+def _places_at_stake(job: Job, places: Places, files: Iterable[str], pinned: set[str]) -> set[str]:
+    """Return the places in which a source was opened by a path that moves with them, and that no flag maps away."""
+    maps = re.findall(_PREFIX_MAP, "\0".join(job.words()).replace("\0", ","))
+    leaves_a_place = any(places.spelt_in(os.fsencode(new)) for _, new in maps)
+    mapped = set() if leaves_a_place else {old.rstrip("/") for old, _ in maps}
+    suspects: set[str] = set()
+    for path in files:
+        if FROM_FOLDER not in path and mapped.isdisjoint(folder_and_above(path)):
+            holding = places.holding(path) - pinned - suspects
+            if holding and b"\0" not in read_start(path, 512):
+                suspects |= holding
+    return suspects
+
+
+def _kept_by_nvcc(scratch: Scratch) -> list[bytes]:
+    """nvcc preprocesses once for the host and once for each architecture, and those texts are kept."""
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk(scratch.path) for name in names)
+    kept = (path for path in paths if re.search(r"\.cpp[14]\.ii$", path))
+    return [read_file(path, MAX_BINARY_BYTES) for path in kept]
+
+
+def _texts_given(job: Job, files: Iterable[str]) -> Iterator[bytes]:
+    """Yield the flags, and those of the files that are text and may name a file."""
+    yield from (os.fsencode(text) for _, text in job.given_texts())
+    yield from map(os.fsencode, job.environment.values())
+    yield job.program.script or b""
+    for path in files:
+        with searchable(path) as data:
+            if b"\0" not in data[:512] and (data.find(b"_FILE") >= 0 or data.find(b"source_location") >= 0):
+                yield data[:]
+
+
+def _as_string(path: str) -> bytes:
+    return os.fsencode(path.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
