@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_result numba_librosa first_hit bundles insert fetch_ahead verify builds launcher launches enqueue triton_compile startup leaks release_1
+BENCHMARKS ?= first_result numba_librosa first_hit bundles insert fetch_ahead verify builds beside_ccache launcher launches enqueue triton_compile startup leaks release_1
 TORCH ?= 2.13.0
 RUNTIMES := $(abspath $(VENV))/runtimes-$(TORCH)
 MINDSPORE := $(abspath $(VENV))/mindspore
@@ -60,6 +60,8 @@ lint: $(VENV)/.installed-dev
 
 # From a real install, with bytecode: an editable one adds its own start-up to every process.
 bench: export FLASHINFER_PYTHON ?= $(abspath $(VENV))/flashinfer/bin/python
+bench: export LZ4 ?= $(abspath $(VENV))/lz4-1.10.0
+bench: $(if $(filter beside_ccache,$(BENCHMARKS)),$(if $(LZ4),,$(VENV)/lz4-1.10.0))
 bench: $(if $(filter launcher,$(BENCHMARKS)),$(if $(FLASHINFER_PYTHON),,$(VENV)/flashinfer/.installed))
 	$(PYTHON) -m venv "$(VENV)/bench"
 	rm -rf build
@@ -99,6 +101,14 @@ $(MINDSPORE)/.installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv "$(@D)"
 	"$(@D)/bin/python" -m pip install --quiet mindspore==2.10.0 decorator --editable ".[dev]"
 	@touch "$@"
+
+# A real C project, from the Debian mirror that this machine uses. Elsewhere, LZ4 names a copy of its source.
+$(VENV)/lz4-1.10.0:
+	mkdir -p "$(VENV)"
+	package=$$(apt-get download --print-uris liblz4-1 | cut -d "'" -f 2); \
+	/usr/lib/apt/apt-helper download-file "$${package%/*}/lz4_1.10.0.orig.tar.gz" "$@.tar.gz" \
+		SHA256:537512904744b35e232912055ccf8ec66d768639ff3abe5788d90d792ec5f48b
+	tar -xf "$@.tar.gz" -C "$(VENV)"
 
 # Only what FlashInfer needs in order to compile a module.
 $(VENV)/flashinfer/.installed:

@@ -1,22 +1,35 @@
-"""A temporary folder that an interrupt does not leave behind."""
+"""A temporary folder that an interrupt does not leave behind. Importing `tempfile` would slow every compile."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from glob import escape, glob
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
 def temporary_folder(parent: str, prefix: str) -> Iterator[str]:
     """Make a private folder in `parent`, and remove as much of it as possible at the end."""
-    # An interrupt may come before we are told the folder's name, so the start of the name is ours alone.
-    prefix += os.urandom(4).hex()
+    # The name is chosen first, since an interrupt may come before `mkdir` has returned.
+    path = os.path.join(os.path.abspath(parent), prefix + os.urandom(8).hex())
     try:
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as path:
-            yield path
-    except KeyboardInterrupt:
-        for left in glob(escape(os.path.join(parent, prefix)) + "*"):
-            shutil.rmtree(left, ignore_errors=True)
-        raise
+        os.mkdir(path, 0o700)
+        yield path
+    finally:
+        try:
+            _remove(path)
+        except KeyboardInterrupt:
+            _remove(path)
+            raise
+
+
+def _remove(folder: str) -> None:
+    with suppress(OSError, RecursionError):
+        os.chmod(folder, 0o700)  # a tool may have left a folder that cannot be written
+        with os.scandir(folder) as listed:
+            entries = list(listed)
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                _remove(entry.path)
+            else:
+                with suppress(OSError):
+                    os.unlink(entry.path)
+        os.rmdir(folder)

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from math import inf
 from numbers import Real
 
@@ -72,6 +71,8 @@ def parse_moment(value: object, now: float, *, to_delete: bool = False) -> float
     A time that chooses what `to_delete` may not lie in the future, and as an age it needs a unit.
     """
     text = str(value).strip()
+    from datetime import datetime  # noqa: PLC0415 (only a choice of entries has a date)
+
     if isinstance(value, datetime) or not re.fullmatch(rf"@?{_NUMBER}\s*[A-Za-z]*", text):
         moment = _parse_date(value)
     elif text.startswith("@") and _is_bare(text[1:]):
@@ -119,6 +120,8 @@ def format_moment(seconds: float) -> str:
 
 
 def _parse_date(value: object) -> float:
+    from datetime import datetime  # noqa: PLC0415 (as above)
+
     text = str(value).strip()
     with suppress(ValueError, OverflowError):
         if re.match(r"\d{4}-", text):

@@ -10,6 +10,7 @@ from typing import Any
 from kernel_cache.cc import answers, receipt
 from kernel_cache.cc.look import Look
 from kernel_cache.cc.outputs import Restoration
+from kernel_cache.compiler.dependencies import loader_cache
 from kernel_cache.compiler.hashes import COARSEST_TICK_NS
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.local.directory import Directory
@@ -67,7 +68,7 @@ class _Issuer:
             if self._counts(subject, settled) and not (kind == answers.STAT and subject in notes.opened)
         ]
         # The job's folder says only where to count, and is another in each job.
-        names = sorted(map(os.fsencode, notes.variables - {RUN_VARIABLE}))
+        names = sorted(set(map(os.fsencode, notes.variables - {RUN_VARIABLE})))
         digest = answers.digest_of_variables(names, notes.has_listed_variables, self._environment)
         is_in_directory = not pack.source.is_foreign
         counted = {
@@ -90,14 +91,17 @@ class _Issuer:
             if not self._counts(path, settled):
                 continue
             size, changed_ns = stamp[2], stamp[4]
-            # Hashing a bundle of which the look has read only the index would take longer than any hit saves.
-            is_huge = size > _LARGEST_HASHED_FOR_A_RECEIPT and time.time_ns() - changed_ns > COARSEST_TICK_NS
-            if hashes.remembered_stamp(path) == stamp or is_huge:
-                stamped.append((path, stamp))
-            elif size <= _LARGEST_HASHED_FOR_A_RECEIPT:
-                hashed.append((path, size, hashes.digest(path)))
-                if not answers.has_stamp(path, stamp):
+            if size > _LARGEST_HASHED_FOR_A_RECEIPT and hashes.remembered_stamp(path) != stamp:
+                # Hashing a bundle of which the look has read only the index would take longer than any hit saves.
+                if time.time_ns() - changed_ns <= COARSEST_TICK_NS:
                     raise _NoReceiptError
+                stamped.append((path, stamp))
+                continue
+            digest = hashes.digest(path, remember=path == loader_cache.PATH)
+            if hashes.remembered_stamp(path) == stamp:
+                stamped.append((path, stamp))
+            elif answers.has_stamp(path, stamp):
+                hashed.append((path, size, digest))
             else:
                 raise _NoReceiptError
         return stamped, hashed

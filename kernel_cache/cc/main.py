@@ -1,6 +1,5 @@
 """The start of `kcache-cc`, which repeats a command's last hit if it can, and else loads the rest."""
 
-import gc
 import posix
 import sys
 import time
@@ -19,13 +18,14 @@ START = "import sys; sys.path.append(sys.argv[1]); from kernel_cache.cc.main imp
 def main(command_line: list[str]) -> "NoReturn":
     """The command line starts with the name by which kcache-cc was run."""
     started = time.monotonic() - time.process_time()
-    gc.disable()  # the process ends before its garbage matters
     environment = inherited_environment()
     try:
         if repeat_hit(command_line, environment, started):
             end(0)
-        import site  # noqa: PLC0415 (see `__init__.py`)
+        import gc  # noqa: PLC0415 (see `__init__.py`)
+        import site  # noqa: PLC0415
 
+        gc.disable()  # the process ends before its garbage matters
         site.main()
         from kernel_cache.cc.dispatch import dispatch  # noqa: PLC0415
 

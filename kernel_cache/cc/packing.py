@@ -13,9 +13,10 @@ from kernel_cache.compiler.depfile import escape_path, parse_depfile
 from kernel_cache.compiler.job import Output
 from kernel_cache.compiler.recording.contents import is_opaque
 from kernel_cache.errors import DamagedError, UncacheableError
+from kernel_cache.pack.assemble import assemble
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
 from kernel_cache.pack.names import is_suffix
-from kernel_cache.pack.pack import KernelPack
+from kernel_cache.pack.pack import pack_of
 
 
 def read_output(path: str) -> OutputFile:
@@ -70,7 +71,8 @@ def pack_outputs(
         if data:
             extra[stream] = os.fsencode(places.hide(os.fsdecode(data)))
     suffix = os.path.splitext(files[0].path)[1]
-    pack = KernelPack.create(label, contents[0], suffix if is_suffix(suffix) else ".bin", {"outputs": described}, extra)
+    # `KernelPack.create` would first load all that knows the dialects of kernel JSON.
+    pack = pack_of(assemble(label, contents[0], suffix if is_suffix(suffix) else ".bin", {"outputs": described}, extra))
     return Output(pack, "", [file.data for file in files if not file.is_depfile], pinned=frozenset(pinned))
 
 

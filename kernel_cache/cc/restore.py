@@ -1,6 +1,5 @@
 """Writing a hit's files and messages as the compiler would have."""
 
-import errno
 import posix
 
 _KIND_OF_FILE, _REGULAR = 0o170000, 0o100000
@@ -9,7 +8,7 @@ _KIND_OF_FILE, _REGULAR = 0o170000, 0o100000
 def write_output(path: str, data: bytes, *, is_executable: bool, is_depfile: bool) -> None:
     """After an OSError the compiler must run, since it alone knows what to do with a link, a device or a full disk."""
     if not is_file_or_absent(path):
-        raise OSError(errno.EEXIST, "it is not a plain file", path)
+        raise FileExistsError(f"{path}: is not a plain file")
     mode = 0o777 if is_executable else 0o666
     if is_depfile:  # a compiler overwrites this one, so it keeps its mode and its other names
         _write(path, posix.O_TRUNC, mode, data)
@@ -17,10 +16,10 @@ def write_output(path: str, data: bytes, *, is_executable: bool, is_depfile: boo
     aside = f"{path.rpartition('/')[0]}/.kcache-{posix.urandom(8).hex()}"
     try:
         _write(aside, posix.O_EXCL, mode, data)
+        _remove(path)  # as a compiler does. ext4 would start writing to the disk for a rename over a file.
         posix.replace(aside, path)
     except BaseException:
-        if posix.access(aside, posix.F_OK):
-            posix.unlink(aside)
+        _remove(aside)
         raise
 
 
@@ -42,6 +41,13 @@ def show(stream: int, text: bytes) -> None:
             select.select([], [stream], [])
         except OSError:
             return
+
+
+def _remove(path: str) -> None:
+    try:
+        posix.unlink(path)
+    except FileNotFoundError:
+        return
 
 
 def _write(path: str, flags: int, mode: int, data: bytes) -> None:

@@ -7,12 +7,12 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-import orjson
 from xxhash import xxh3_64_hexdigest
 
 from kernel_cache.compiler.watch.events import stamp_of
 from kernel_cache.errors import KernelCacheError
 from kernel_cache.pack.files import MAX_JSON_BYTES, READ_FLAGS, read_file
+from kernel_cache.pack.jsonio import compact_json, quick_parser
 from kernel_cache.store.clock import Clock
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.state_folder import STATE_FOLDER
@@ -96,8 +96,8 @@ class FileHashes:
         if self._directory is None or not self._memo_changed or not (create or os.path.isdir(self._directory.root)):
             return
         self._memo_changed = False
-        with suppress(OSError, TypeError):
-            text = orjson.dumps(dict(list(self._memo.items())[-_MOST_REMEMBERED:]))
+        with suppress(OSError):
+            text = compact_json(dict(list(self._memo.items())[-_MOST_REMEMBERED:])).encode()
             self._directory.write_file(self._memo_path, xxh3_64_hexdigest(text).encode() + text)
             # Each container is a new host.
             with os.scandir(os.path.dirname(self._directory.base(self._memo_path))) as memos:
@@ -109,7 +109,7 @@ class FileHashes:
             with suppress(OSError, ValueError, KernelCacheError):
                 raw = read_file(self._directory.base(self._memo_path), MAX_JSON_BYTES)
                 if raw[:16] == xxh3_64_hexdigest(raw[16:]).encode():
-                    return dict(orjson.loads(raw[16:]))
+                    return dict(quick_parser.parse(raw[16:]))
         return {}
 
     def _look(self, path: str, remember: bool) -> _Known | None:

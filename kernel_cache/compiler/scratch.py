@@ -61,9 +61,11 @@ class Scratch:
         self.working_folder = root if root and runs_in_root else path
         self.traces: list[Trace] = []
         self.refusal: str | None = None  # why nothing can be watched
+        self._name = os.path.basename(path)
         self._subject = subject
         self._root = root
         self._links: dict[str, str] = {}
+        self._link_names = {ROOT_LINK}
         if root is not None:
             os.symlink(root, f"{path}/{ROOT_LINK}")
             self._links[f"{path}/{ROOT_LINK}"] = root.rstrip("/") + FROM_FOLDER[:-1]
@@ -131,11 +133,17 @@ class Scratch:
     def note_link(self, path: str, target: str) -> None:
         """Have `locate` see through a link that may be gone before anybody looks."""
         self._links[os.path.normpath(path)] = os.path.join(os.path.dirname(path), target)
+        self._link_names.add(os.path.basename(os.path.normpath(path)))
+
+    def has_noted_link(self, path: str) -> bool:
+        return os.path.normpath(path) in self._links
 
     def locate(self, spelt: str) -> str:
         """Return the absolute path that a program here means. One that starts from the root has FROM_FOLDER in it."""
         path = spelt if spelt.startswith("/") else self.working_folder.rstrip("/") + FROM_FOLDER + spelt
         for _ in range(_MOST_LINKS):
+            if not any(name in path for name in self._link_names):  # a large compile comes here thousands of times
+                break
             flat = re.sub(r"/(\.?/)+", "/", path + "/")
             link = next((link for link in self._links if flat.startswith(link + "/")), None)
             if link is None:
@@ -144,7 +152,7 @@ class Scratch:
         return path
 
     def contains(self, path: str) -> bool:
-        return (os.path.normpath(path) + "/").startswith(self.path + "/")
+        return self._name in path and (os.path.normpath(path) + "/").startswith(self.path + "/")
 
     def shown(self, path: str) -> str:
         """Return a path from `locate` as the user would write it."""

@@ -8,6 +8,8 @@ from kernel_cache.pack.files import DISK, Source
 
 if TYPE_CHECKING:
     from kernel_cache.pack.json_info import KernelJsonInfo
+else:
+    KernelJsonInfo = object  # a name in quotes would make `NamedTuple` start Python's compiler, which is slow
 
 NO_FILES: Mapping[str, bytes] = MappingProxyType({})
 
@@ -23,6 +25,6 @@ class Contents(NamedTuple):
     sha256: str
     suffix: str
     files: Mapping[str, bytes] = NO_FILES
-    json_info: "KernelJsonInfo | None" = None  # None until somebody needs it
+    json_info: KernelJsonInfo | None = None  # None until somebody needs it
     source: Source = DISK
     used_at: float = 0.0  # the modification time of the JSON, which eviction goes by

@@ -2,21 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from hashlib import sha256
-from types import MappingProxyType
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, DamagedError, brief
-from kernel_cache.pack.binary import elf
+from kernel_cache.pack.assemble import assemble
 from kernel_cache.pack.contents import Contents
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.json_info import KernelJsonInfo, Needs
 from kernel_cache.pack.jsonio import parse_json
-from kernel_cache.pack.member import MEMBER, Member, describe_files, seal
 from kernel_cache.pack.names import check_stem, is_file_name, is_suffix
 from kernel_cache.pack.signature import Signature
-
-_DEVICES = {elf.MACHINE_ASCEND: Processor.AICORE, elf.MACHINE_CUDA: Processor.CUDA, elf.MACHINE_AMDGPU: Processor.ROCM}
 
 
 def create_contents(
@@ -45,39 +40,22 @@ def create_contents(
         if not is_file_name(label):
             raise ArgumentError(f"{name}: the label {brief(label)} is not a plain file name")
         extra[label] = checked_bytes(data, f"{name}: the file {label!r}")
-    digest = sha256(binary).hexdigest()
-    document = {"kernelName": name, **(metadata or {}), "binFileName": name, "binFileSuffix": suffix, "sha256": digest}
-    if suffix == ".o" and "objSha256" in document:
-        document["objSha256"] = digest
-    document.pop(MEMBER, None)
-    member = Member(
-        origin="built",
-        suffix=suffix,
-        size=len(binary),
-        processor=_processor_of(binary) if processor is None else Processor.parse(processor),
-        args=None if args is None else Signature(args).texts,
-        files=describe_files(extra),
-        covers=list(document),  # `seal` would add it last, and stored entries have it before `needs`
-        needs={need: value for need, value in (needs or {}).items() if value} or None,
-    )
+    processor = None if processor is None else Processor.parse(processor)
+    texts = None if args is None else Signature(args).texts
+    needs = {need: value for need, value in (needs or {}).items() if value} or None
     try:
-        raw, _ = seal(document, member)
+        contents = assemble(name, binary, suffix, metadata or {}, extra, processor=processor, args=texts, needs=needs)
         # Parsing our own text unshares the caller's lists, and shows what a later read will see.
-        document = parse_json(raw, name)
+        document = parse_json(contents.raw, name)
         info = KernelJsonInfo.parse(document, name)
     except DamagedError as error:
         raise ArgumentError(str(error)) from None
     except ArgumentError as error:
         raise ArgumentError(f"{name}: {error}") from None
-    return Contents(name, None, raw, document, binary, digest, suffix, MappingProxyType(extra), info)
+    return contents._replace(document=document, json_info=info)
 
 
 def checked_bytes(data: object, what: str) -> bytes:
     if not isinstance(data, (bytes, bytearray, memoryview)):
         raise ArgumentError(f"{what} must be bytes, not {type(data).__name__}")
     return bytes(data)
-
-
-def _processor_of(binary: bytes) -> Processor | None:
-    header = elf.read_header(binary)
-    return None if header is None else _DEVICES.get(header.machine, Processor.CPU)

@@ -1,10 +1,9 @@
 """JSON as compilers and editors really save it."""
 
 import json
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, NoReturn
-
-import orjson
 
 from kernel_cache.errors import DamagedError
 
@@ -15,6 +14,26 @@ _DIGITS_AND_SEPARATORS = bytes.maketrans(b"123456789:,[-\t\r\n", b"000000000    
 _LONG_INTEGER = b" " + b"0" * 19
 
 compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class _QuickParser:
+    """`parse` is orjson's, which is several times as quick as the standard parser, and is imported on first use."""
+
+    def __init__(self) -> None:
+        self.parse: Callable[[bytes], Any] = self._import_and_parse
+
+    def do_without_orjson(self) -> None:
+        """For a process that parses little: importing orjson takes as long as parsing megabytes without it."""
+        self.parse = json.loads
+
+    def _import_and_parse(self, raw: bytes) -> Any:
+        import orjson  # noqa: PLC0415
+
+        self.parse = orjson.loads
+        return self.parse(raw)
+
+
+quick_parser = _QuickParser()
 
 
 def decode_text(raw: bytes) -> str:
@@ -43,8 +62,8 @@ def parse_json(raw: bytes, path: str) -> Any:
 def _parse(raw: bytes) -> Any:
     if not may_hold_long_integer(raw):
         try:
-            return orjson.loads(raw)
-        except orjson.JSONDecodeError:
+            return quick_parser.parse(raw)
+        except json.JSONDecodeError:
             pass  # the standard parser also takes byte-order marks, UTF-16, Infinity and NaN
     return json.loads(raw)
 

@@ -13,12 +13,12 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any, TypedDict
 
-import orjson
 from xxhash import xxh3_64_hexdigest
 
 from kernel_cache.errors import ArgumentError, DamagedError, NewerFormatError, brief
 from kernel_cache.pack.canonical import encode
-from kernel_cache.pack.jsonio import compact_json, may_hold_long_integer
+from kernel_cache.pack.jsonio import compact_json, may_hold_long_integer, quick_parser
+from kernel_cache.pack.names import is_file_name
 
 MEMBER = "kcache"
 FORMAT = 1
@@ -84,6 +84,19 @@ def describe_files(files: Mapping[str, bytes]) -> dict[str, dict[str, Any]] | No
     return dict(sorted(described.items())) or None
 
 
+def listed_files(document: Mapping[str, Any], path: str) -> Mapping[str, Mapping[str, Any]]:
+    """The extra files that our member lists, each with its `sha256` and `size`."""
+    listed = member_of(document).get("files", {})
+    if not isinstance(listed, dict):
+        raise DamagedError(f"{path}: its extra files are {brief(listed)}, not an object")
+    for label, record in listed.items():
+        if not is_file_name(label):
+            raise DamagedError(f"{path}: the label {brief(label)} is not a plain file name")
+        if not isinstance(record, dict) or not isinstance(record.get("sha256"), str):
+            raise DamagedError(f"{path}: the extra file {label!r} has no sha256")
+    return listed
+
+
 def parse_untouched(raw: bytes, abridged: bytes | None = None) -> dict[str, Any] | None:
     """Parse JSON that is as `seal` wrote it and needs no later kcache. This is the one fast parser.
 
@@ -93,11 +106,11 @@ def parse_untouched(raw: bytes, abridged: bytes | None = None) -> dict[str, Any]
     if not is_untouched(raw):
         return None
     try:
-        document: dict[str, Any] = orjson.loads(abridged or raw)
+        document: dict[str, Any] = quick_parser.parse(abridged or raw)
         member = document[MEMBER]
         is_known = not member["requires"] or _FEATURES.keys() >= set(member["requires"])
         return document if member["format"] == FORMAT and is_known else None
-    except (LookupError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError, RecursionError):
         return None
 
 

@@ -18,7 +18,7 @@ from kernel_cache.pack.files import DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, Past
 from kernel_cache.pack.info import has_our_info, read_info
 from kernel_cache.pack.json_info import KernelJsonInfo, Needs
 from kernel_cache.pack.jsonio import CUT_SHORT, parse_json
-from kernel_cache.pack.member import MEMBER, check_seal, member_of
+from kernel_cache.pack.member import MEMBER, check_seal, listed_files, member_of
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_file_name
 from kernel_cache.pack.tensors import akg_args, akg_cpu_features
 
@@ -106,19 +106,6 @@ def binary_names(stem: str, info: KernelJsonInfo) -> list[str]:
 
 def expected_sha256(info: KernelJsonInfo, suffix: str) -> str:
     return info.obj_sha256 if suffix == ".o" and info.obj_sha256 else info.sha256
-
-
-def listed_files(document: Mapping[str, Any], path: str) -> Mapping[str, Mapping[str, Any]]:
-    """The extra files that our member lists, each with its `sha256` and `size`."""
-    listed = member_of(document).get("files", {})
-    if not isinstance(listed, dict):
-        raise DamagedError(f"{path}: its extra files are {brief(listed)}, not an object")
-    for label, record in listed.items():
-        if not is_file_name(label):
-            raise DamagedError(f"{path}: the label {brief(label)} is not a plain file name")
-        if not isinstance(record, dict) or not isinstance(record.get("sha256"), str):
-            raise DamagedError(f"{path}: the extra file {label!r} has no sha256")
-    return listed
 
 
 def verified_files(

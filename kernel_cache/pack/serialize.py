@@ -13,9 +13,9 @@ from kernel_cache.pack.diagnose import describe_mismatch
 from kernel_cache.pack.files import MAX_BINARY_BYTES, MAX_JSON_BYTES, Source
 from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.jsonio import parse_json
-from kernel_cache.pack.member import MEMBER, check_seal
+from kernel_cache.pack.member import MEMBER, check_seal, listed_files
 from kernel_cache.pack.names import is_file_name
-from kernel_cache.pack.read import expected_sha256, listed_files, verified_files
+from kernel_cache.pack.read import expected_sha256, verified_files
 
 _LENGTH = struct.Struct("N")
 _SOURCE = "serialized pack"

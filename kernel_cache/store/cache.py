@@ -10,7 +10,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from datetime import datetime
 from typing import TYPE_CHECKING, Any, Unpack
 
 from kernel_cache.closing import Closing
@@ -29,6 +28,8 @@ from kernel_cache.store.trees.open import open_tree
 from kernel_cache.units import parse_bound, parse_size
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
     from kernel_cache.pack.enums import Processor
     from kernel_cache.store.catalog.choice import Choice, Filters
     from kernel_cache.store.explain import Explanation

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kernel_cache.errors import KernelCacheError
+from kernel_cache.pack.jsonio import quick_parser
 from kernel_cache.pack.names import RECORD_SUFFIX
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.cache import KernelCache
@@ -28,6 +29,7 @@ class CommandCache(KernelCache):
     is_for_one_command = True
 
     def __init__(self) -> None:
+        quick_parser.do_without_orjson()
         job = os.environ.get("KCACHE_JOB", "").strip()
         self.is_fetched_for = bool(job) and job == os.environ.get(FETCHED_JOB_VARIABLE)
         super().__init__(job="" if self.is_fetched_for else None)

@@ -46,7 +46,13 @@ class LocalStore:
     def lock(self, name: str) -> EntryLock:
         """Return the lock for building an entry, not yet acquired."""
         self._notice_deletion()
-        return EntryLock(self.directory, name, for_build=True, on_failure=self._report_lock_failure)
+        return EntryLock(
+            self.directory,
+            name,
+            for_build=True,
+            is_plain=self._settings.is_for_one_command,
+            on_failure=self._report_lock_failure,
+        )
 
     def put(self, put: Put, trust: "Trust | None") -> Placed:
         """Store a pack unless a good entry has its name. With `trust`, one that lacks a signature is not good."""

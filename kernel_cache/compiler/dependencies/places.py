@@ -134,8 +134,10 @@ class Places:
         if leaf in ("", ".", "..") or path in self._by_path:
             folder, leaf = path, ""
         if folder not in self._names_of_folders:
-            self._names_of_folders[folder] = list(dict.fromkeys(self._name_folder(folder)))
-        return [_in_record(f"{name}/{leaf}" if leaf else name) for name in self._names_of_folders[folder]]
+            self._names_of_folders[folder] = list(map(_in_record, dict.fromkeys(self._name_folder(folder))))
+        if not leaf:
+            return list(self._names_of_folders[folder])
+        return [_joined(name, leaf) for name in self._names_of_folders[folder]]
 
     def place_of(self, name: str) -> str:
         """Return the placeholder that a name starts from, or nothing for an absolute path."""
@@ -272,6 +274,13 @@ class Places:
 
 def _is_movable(spelling: _Spelling) -> bool:
     return bool(spelling.path) and (spelling.place == ROOT or not is_system(spelling.path))
+
+
+def _joined(folder: str, leaf: str) -> str:
+    """Return the name in a record of a file in a folder that has such a name."""
+    if folder == ".":
+        return f"./{leaf}" if leaf.startswith("$") else leaf
+    return f"{folder.rstrip('/')}/{leaf}"
 
 
 def _in_record(name: str) -> str:

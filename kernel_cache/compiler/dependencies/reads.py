@@ -1,7 +1,5 @@
 """What is known of a build that has just finished, before it is named for a record."""
 
-from dataclasses import dataclass, field
-
 from kernel_cache.errors import UncacheableError
 
 
@@ -9,21 +7,21 @@ class InputChangedError(UncacheableError):
     """A file may have changed while the compiler was reading it."""
 
 
-@dataclass(slots=True)
 class Reads:
     """What a compiler read and looked for, by the paths that `Scratch.locate` gives."""
 
-    files: list[str] = field(default_factory=list)
-    absent: list[str] = field(default_factory=list)
-    # Places that may have been looked at, whether or not a file is there.
-    optional: list[str] = field(default_factory=list)
-    # Names that were searched for on PATH: those that were then run, and the others.
-    programs: list[str] = field(default_factory=list)
-    probed_programs: list[str] = field(default_factory=list)
-    # Libraries that LD_LIBRARY_PATH could replace. One that came from there is a bare name.
-    libraries: list[str] = field(default_factory=list)
-    # A kind of fact from `facts.py`, and the path that it is about.
-    path_facts: list[tuple[str, str]] = field(default_factory=list)
-    # What the build left outside its scratch directory, and the files that it only added to, such as logs.
-    written: list[str] = field(default_factory=list)
-    appended: list[str] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.files: list[str] = []
+        self.absent: list[str] = []
+        # Places that may have been looked at, whether or not a file is there.
+        self.optional: list[str] = []
+        # Names that were searched for on PATH: those that were then run, and the others.
+        self.programs: list[str] = []
+        self.probed_programs: list[str] = []
+        # Libraries that LD_LIBRARY_PATH could replace. One that came from there is a bare name.
+        self.libraries: list[str] = []
+        # A kind of fact from `facts.py`, and the path that it is about.
+        self.path_facts: list[tuple[str, str]] = []
+        # What the build left outside its scratch directory, and the files that it only added to, such as logs.
+        self.written: list[str] = []
+        self.appended: list[str] = []

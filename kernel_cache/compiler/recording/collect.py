@@ -51,6 +51,7 @@ class _Collector:
         self._job, self._scratch, self._reads, self._started_ns = job, scratch, reads, started_ns
         self._hashes = job.host.hashes
         self.places = job.places_after(reads)
+        self._folders: dict[str, bool] = {}  # whether each is there
         self._surveyor = Surveyor(job.host, self.places)
         self._own_files, self._own_places, self._others, self._of_job = (_empty_group() for _ in range(4))
 
@@ -125,12 +126,17 @@ class _Collector:
         """One missing folder stands for every file that was looked for in it."""
         if os.access(self.places.path_of(name), os.F_OK):
             raise InputChangedError(f"{self.places.shown(name)} appeared while it was compiled")
-        while "/" in name[1:] and not os.access(self.places.path_of(folder := os.path.dirname(name)), os.F_OK):
+        while "/" in name[1:] and not self._has_folder(folder := name.rpartition("/")[0]):
             name = folder
         return name
 
+    def _has_folder(self, name: str) -> bool:
+        if name not in self._folders:
+            self._folders[name] = os.access(self.places.path_of(name), os.F_OK)
+        return self._folders[name]
+
     def _add_path_facts(self, used: list[str]) -> None:
-        folders = {os.path.dirname(os.path.normpath(path)) for path in used}
+        folders = {os.path.normpath(path).rpartition("/")[0] for path in used}
         used_folders = {above for folder in folders for above in folder_and_above(folder)}
         for kind, path in sorted(set(self._reads.path_facts)):
             # That a folder exists says nothing more once the files that were looked for in it are recorded.

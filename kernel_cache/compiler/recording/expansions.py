@@ -16,6 +16,8 @@ from kernel_cache.compiler.watch.events import FROM_FOLDER
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
 
 _LINE_MARKER = rb"\n#(?:line)? \d+.*"
+# What a logging macro becomes when it is off: `if (0) report("...", `, as far as its arguments are words and strings.
+_CALL_NEVER_MADE = rb"""if(?<!\wif)\s*\(+0\)+[\s{]*\w+\s*\((?:"(?:\\.|[^"\\\n])*"|[\w\s,])*"""
 _PREFIX_MAP = r"-f(?:file|macro)-prefix-map=([^=,]+)=([^,]*)"
 # The compiler itself gives these the name of a file, after the preprocessor has finished.
 _BUILT_INS = (b"__builtin_FILE", b"__builtin_source_location")
@@ -34,7 +36,11 @@ def places_expanded(job: Job, scratch: Scratch, places: Places, files: Sequence[
     for text in texts:
         if any(name in text for name in _BUILT_INS):
             return suspects
-        expanded |= places.spelt_in(re.sub(_LINE_MARKER, b"", b"\n" + text), _as_string)
+        code = re.sub(_LINE_MARKER, b"", b"\n" + text)
+        # A call that is never made can shape a program only by the templates that it instantiates.
+        if places.spelt_in(code, _as_string) and b"template" not in code:
+            code = re.sub(_CALL_NEVER_MADE, b"", code)
+        expanded |= places.spelt_in(code, _as_string)
     return expanded
 
 

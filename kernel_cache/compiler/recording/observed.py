@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from kernel_cache.compiler.dependencies import facts
 from kernel_cache.compiler.dependencies.places import is_system
@@ -48,8 +49,9 @@ def observed_reads(scratch: Scratch, program: str, output: str | None = None) ->
     inputs = _without_searches_of_path([event for event in inputs if event.path != program], reads)
     loader_folders = [os.path.normpath(each) for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each]
     for event in inputs:
-        name, flat = os.path.basename(event.path), os.path.normpath(event.path)
+        name = event.path.rpartition("/")[2]
         is_library = event.action == events.READ and event.mode and _LIBRARY.fullmatch(name)
+        flat = os.path.normpath(event.path) if loader_folders else ""
         is_probe = any(flat.startswith(each) and _LOADER_PROBE.fullmatch(flat, len(each)) for each in loader_folders)
         if is_probe and not (event.mode and (is_system(flat) or events.FROM_FOLDER in event.path)):
             if is_library:
@@ -87,7 +89,10 @@ def _without_own_files(scratch: Scratch, seen: list[Event], reads: Reads, output
     """Return the events on what the build did not make itself, and put what it made in `reads.written`."""
     names = {os.path.basename(event.path.rstrip("/")) for event in seen if event.action in _CHANGES}
 
+    @cache
     def identity(path: str) -> str:
+        if path.rpartition("/")[2] not in names and not path.endswith("/"):
+            return os.path.normpath(path)
         folder, name = os.path.split(os.path.normpath(path) if path.endswith("/") else path)
         return os.path.join(os.path.realpath(folder), name) if name in names else os.path.normpath(path)
 
@@ -125,8 +130,10 @@ def _without_searches_of_path(inputs: list[Event], reads: Reads) -> list[Event]:
     folders = list(dict.fromkeys(os.path.normpath(folder) for folder in os.get_exec_path() if folder.startswith("/")))
     tried: dict[str, dict[str, int]] = {}
     for event in inputs:
+        if event.action not in (events.RUN, events.LOOK):
+            continue
         folder, name = os.path.split(os.path.normpath(event.path))
-        if folder in folders and event.action in (events.RUN, events.LOOK):
+        if folder in folders:
             tried.setdefault(name, {})[folder] = event.mode
     run = {os.path.basename(event.path) for event in inputs if event.action == events.RUN and event.mode}
     probes: set[str] = set()

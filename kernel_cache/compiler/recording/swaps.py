@@ -33,7 +33,10 @@ def _since_seen(scratch: Scratch, files: Iterable[str], reads: Reads) -> Iterato
     for trace in scratch.traces:
         for (spelt, is_link), stamp in trace.stamps.items():
             path = scratch.locate(spelt)
-            if (path, is_link) in wanted and events.stamp_of(os.stat(path, follow_symlinks=not is_link)) != stamp:
+            # A link of the build's own making stands for where it leads, and is no input.
+            if (path, is_link) not in wanted or (is_link and scratch.has_noted_link(spelt)):
+                continue
+            if events.stamp_of(os.stat(path, follow_symlinks=not is_link)) != stamp:
                 yield path
 
 

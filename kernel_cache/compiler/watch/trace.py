@@ -18,7 +18,7 @@ from kernel_cache.units import parse_switch
 _START = (
     "import sys; sys.path.append(sys.argv[1]); import kernel_cache.compiler.watch.watcher as w; w.main(*sys.argv[2:])"
 )
-_PACKAGES = os.path.abspath(f"{__file__}/../../../..")
+_PACKAGES = os.path.realpath(f"{os.path.dirname(__file__)}/../../..")
 
 # Starts the watcher's command with an environment, in the folder and with the streams that the command is to have.
 Starter = Callable[[list[str], Mapping[str, str]], int]

@@ -13,9 +13,9 @@ from kernel_cache.pack.enums import Dialect
 from kernel_cache.pack.files import Source
 from kernel_cache.pack.info import as_mapping, info_path, read_info
 from kernel_cache.pack.json_info import KernelJsonInfo
-from kernel_cache.pack.member import member_of
+from kernel_cache.pack.member import listed_files, member_of
 from kernel_cache.pack.operator import Operator, ascend_chip, operators_of
-from kernel_cache.pack.read import listed_files, read_checked, stated_binary
+from kernel_cache.pack.read import read_checked, stated_binary
 from kernel_cache.store.trees.selection import request_at
 
 

@@ -11,13 +11,12 @@ A record is only a pointer. One that is lost, damaged or overwritten by a racing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import orjson
 from xxhash import xxh3_128_hexdigest
 
 from kernel_cache.errors import DamagedError
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.files import MAX_JSON_BYTES, too_large
-from kernel_cache.pack.jsonio import parse_json
+from kernel_cache.pack.jsonio import compact_json, parse_json
 from kernel_cache.pack.member import MEMBER, check_seal, parse_untouched, seal
 from kernel_cache.store.key import is_digest
 
@@ -114,7 +113,7 @@ def _parse_sharing_groups(raw: bytes) -> dict[str, Any] | None:
         if group is None:
             groups[group_id] = _shared[group_id][1]
         elif len(group["files"]) >= _FEWEST_FILES_SHARED and len(_shared) < _MOST_SHARED:
-            _shared.setdefault(group_id, (orjson.dumps(group), group))
+            _shared.setdefault(group_id, (compact_json(group).encode(), group))
     return document
 
 

@@ -1,20 +1,20 @@
 """Which files on disk make up an entry, and who wrote it. Nothing else is ever deleted."""
 
+# What reads foreign and damaged JSON is imported where it is needed, since storing a new entry needs none of it.
+# ruff: noqa: PLC0415
+
 import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
-from glob import escape, glob
 from typing import Any, NamedTuple
 
 from kernel_cache.errors import DamagedError, NewerFormatError
 from kernel_cache.pack.files import read_start
 from kernel_cache.pack.info import has_our_info
-from kernel_cache.pack.json_info import KernelJsonInfo
-from kernel_cache.pack.member import MEMBER, check_seal, parse_untouched
+from kernel_cache.pack.member import MEMBER, check_seal, listed_files, parse_untouched
 from kernel_cache.pack.names import BINARY_SUFFIXES, FILES_SUFFIX, is_suffix
-from kernel_cache.pack.read import binary_names, listed_files, read_document
 
 _SMALL_JSON_BYTES = 8192
 
@@ -43,6 +43,8 @@ def entry_files(base: str, json_path: str | None = None) -> EntryFiles:
     json_path = json_path or base + ".json"
     if (files := _files_of_untouched(base, json_path)) is not None:
         return files
+    from kernel_cache.pack.read import read_document
+
     try:
         raw, document = read_document(json_path)
         check_seal(raw, document, json_path)
@@ -58,6 +60,8 @@ def entry_files(base: str, json_path: str | None = None) -> EntryFiles:
 
 def guess_entry_files(base: str, json_path: str) -> EntryFiles:
     """The files of an entry whose JSON cannot be trusted. Of several possible binaries, none is taken."""
+    from glob import escape, glob
+
     text = b""
     with suppress(OSError):
         text = read_start(json_path, 1 << 16)
@@ -100,6 +104,9 @@ def _files_of_untouched(base: str, json_path: str) -> EntryFiles | None:
 
 
 def _binaries(base: str, document: Mapping[str, Any]) -> list[str]:
+    from kernel_cache.pack.json_info import KernelJsonInfo
+    from kernel_cache.pack.read import binary_names
+
     folder, stem = os.path.split(base)
     # A binary that is found through `binFileName` may serve other JSON files too, so it is never deleted.
     names = binary_names(stem, KernelJsonInfo.parse(document))

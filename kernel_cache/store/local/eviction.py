@@ -8,19 +8,24 @@ The size is `base + added`. Writers only ever add to `added`, and an evictor onl
 writers can go on during a scan, and two evictors that no lock kept apart do not subtract twice.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Mapping
 from math import inf
+from typing import TYPE_CHECKING
 
 from kernel_cache.pack.fresh import is_there
 from kernel_cache.store.clock import attempts
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.local.directory import Directory
-from kernel_cache.store.local.eviction_round import EvictionRound
 from kernel_cache.store.local.inventory import Item, remove_if_dead, remove_if_unchanged
 from kernel_cache.store.local.leftovers import sweep
 from kernel_cache.store.local.locks import EntryLock
 from kernel_cache.store.settings import DEFAULT_MAX_SIZE, SETTINGS_FILE, Settings
+
+if TYPE_CHECKING:
+    from kernel_cache.store.local.eviction_round import EvictionRound
 
 Amount = tuple[float, float]  # bytes and entries
 
@@ -174,6 +179,8 @@ class Evictor:
 
     def _current_round(self, totals: Mapping[str, int], limits: Amount) -> EvictionRound:
         """Return the saved round, unless somebody has counted the cache since, or its count is too old."""
+        from kernel_cache.store.local.eviction_round import EvictionRound  # noqa: PLC0415 (few stores evict)
+
         saved, counted_at = EvictionRound.load(self._directory), totals.get("counted_at", 0)
         if saved is not None and saved.counted_at == counted_at and not (saved.is_scanned and self._is_old(totals)):
             return saved

@@ -74,6 +74,7 @@ class EntryLock:
     """The lock of one entry. Leaving the `with` block lets go of it, if it was acquired.
 
     Only a lock `for_build` names its holder. Where locks do not work, `on_failure` is told, and the caller goes ahead.
+    One that `is_plain` does without filelock, whose import would cost a short process more than all else in the lock.
     """
 
     kind = "lock"
@@ -86,12 +87,14 @@ class EntryLock:
         name: str,
         *,
         for_build: bool = False,
+        is_plain: bool = False,
         on_failure: Callable[[OSError], object] = lambda _error: None,
         path: str | None = None,
     ) -> None:
         self.name = name
         self._directory = directory
         self._for_build = for_build
+        self._takes_filelock = for_build and not is_plain
         self._on_failure = on_failure
         self._path = path or f"{directory.lock_folder}/{xxh3_128_hexdigest(os.fsencode(name))}.lock"
         self._owner = (os.getpid(), threading.current_thread(), self._path)
@@ -162,7 +165,7 @@ class EntryLock:
             # Before filelock does it, which would leave a new cache without its tag.
             self._directory.make_folder(self._directory.lock_folder)
         try:
-            self._lock = self._file_lock() if self._for_build else _BriefLock(self._path, self._remember)
+            self._lock = self._file_lock() if self._takes_filelock else _BriefLock(self._path, self._remember)
         except (BlockingIOError, FileNotFoundError):
             return False
         except OSError:
