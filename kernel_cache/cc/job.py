@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 _REVISION = 2
 # These shape few results, so they are facts in a record, and not in the key.
 _NAMES, _TERMINAL, _STDIN = "output name", "terminal or language", "standard input"
+# As PWD, this is true of every folder. Builds set it to keep their folder out of debug information.
+_ANY_FOLDER = "/proc/self/cwd"
 _OWN_STDIN = "/proc/self/fd/0"
 _OF_THE_LANGUAGE = ("LANGUAGE", "LC_ALL", "LC_MESSAGES", "LC_CTYPE", "LANG", "COLUMNS", "GCC_COLORS", "GCC_URLS")
 _OF_A_TERMINAL = ("TERM", "COLORTERM", "TERM_URLS", "NO_COLOR")
@@ -44,7 +46,7 @@ class CommandJob(Job):
     def __init__(self, compiler: str, arguments: Arguments, host: Host, runtime: str = LAUNCHER) -> None:
         # A compiler spells its folder as the shell does, which may be through a link.
         logical = os.environ.get("PWD", "")
-        is_here = os.path.isabs(logical) and os.path.realpath(logical) == os.getcwd()
+        is_here = os.path.isabs(logical) and logical != _ANY_FOLDER and os.path.realpath(logical) == os.getcwd()
         root = os.path.normpath(logical) if is_here and ".." not in logical else os.getcwd()
         super().__init__(_label(arguments), root, host, identify(host, [compiler], "check PATH"))
         self.runtime = runtime
@@ -59,6 +61,8 @@ class CommandJob(Job):
             self.keyed_variables += variables.OF_NVCC
             self.lesser_variables += variables.LESSER_OF_NVCC
         self.environment = variables.values_of([*SEARCH_PATH_VARIABLES, *self.keyed_variables])
+        if logical == _ANY_FOLDER:
+            self.environment["PWD"] = logical
         # What a wrapper or an unusual flag makes of a name cannot be told. But a JIT gives each cubin a random one.
         is_understood = not self.why_doubtful() or arguments.makes_only_device_code
         self.free_names: Names | None = arguments.names() if is_understood else None

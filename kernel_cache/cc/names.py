@@ -5,7 +5,7 @@ Two targets that share a source differ only in these, and CMake may spell the ch
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -26,17 +26,19 @@ class Names(NamedTuple):
         # A rule has `$`, `#` and spaces escaped, and gcc takes `./` off.
         return self.target is None or not re.search(r"^\./|[\s$#:\\]", self.target)
 
-    def show_in(self, outputs: Iterable[bytes], paths_tried: Iterable[str], inputs: Iterable[str]) -> bool:
+    def show_in(self, outputs: Sequence[bytes], paths_tried: Iterable[str], inputs: Iterable[str]) -> bool:
         """Whether a compile has made something of them, as `k.gcda` is made of `k.o`.
 
         The name of a file that it read, such as `k.c`, is there whatever the output is called.
         """
         of_inputs = {os.fsencode(os.path.basename(path)) for path in inputs}
-        texts = [*outputs, os.fsencode("\0".join(paths_tried))]
+        tried = {os.fsencode(os.path.basename(path)) for path in paths_tried}
         for name in {os.fsencode(os.path.basename(path)) for path in (self.output, self.depfile) if path}:
-            if b"." not in name and any(name in text for text in texts):
+            if b"." not in name and any(name in output for output in outputs):
                 return True
-            derived = (each for text in texts for each in _names_with_stem(os.path.splitext(name)[0], text))
+            stem = os.path.splitext(name)[0]
+            derived = {each for output in outputs for each in _names_with_stem(stem, output)}
+            derived |= {each for each in tried if each.startswith(stem + b".")}
             if any(each.removesuffix(b".gch").removesuffix(b".pch") not in of_inputs for each in derived):
                 return True
         return False

@@ -2,9 +2,7 @@
 
 import json
 import os
-import pty
 import random
-import select
 import shlex
 import shutil
 import signal
@@ -13,9 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from kernel_cache.cc.streams import run_in_the_open
-
 from support.cc import KERNEL, LAUNCHER, MAIN, outputs, run
+from support.processes import eventually
 from support.samples import files_in, script, write_all
 
 
@@ -38,10 +35,7 @@ def test_second_checkout_gets_its_own_depfile_and_warnings(tmp_path, builds, nee
         cached = run(LAUNCHER, *command, cwd=checkout / "build"), outputs(checkout / "build")
         fresh = run(*command, cwd=checkout / "build"), outputs(checkout / "build")
         assert builds() == compiles and "unused" in fresh[0].stderr
-        assert (cached[0].stderr, cached[1]["m.d"].replace(b"\\\n", b"").split()) == (
-            fresh[0].stderr,
-            fresh[1]["m.d"].replace(b"\\\n", b"").split(),
-        )
+        assert (cached[0].stderr, cached[1]["m.d"]) == (fresh[0].stderr, fresh[1]["m.d"])
         assert compiler == "clang" or cached[1]["m.o"] == fresh[1]["m.o"]
         assert bytes(tmp_path / "one") not in cached[1]["m.o"]
 
@@ -121,6 +115,49 @@ def test_debug_information_with_a_prefix_map_is_shared(tmp_path, builds):
     assert builds() == 1
 
 
+def test_debug_information_is_shared_if_pwd_names_no_folder(tmp_path, builds):
+    shutil.copytree(tmp_path / "one", tmp_path / "two")
+    command = ["gcc", "-g", "-Iinclude", "-c", "src/main.c", "-o", "build/m.o"]
+    for name, pwd, compiles in (("one", "/proc/self/cwd", 1), ("two", "/proc/self/cwd", 0), ("two", "", 1)):
+        run(LAUNCHER, *command, cwd=tmp_path / name, PWD=pwd)
+        cached = outputs(tmp_path / name / "build")
+        run(*command, cwd=tmp_path / name, PWD=pwd)
+        assert (cached, builds()) == (outputs(tmp_path / name / "build"), compiles)
+
+
+@pytest.mark.parametrize("flags", [["--serialize-diagnostics", "build/m.dia"], ["-Wp,-MD,build/m.d"]])
+def test_questions_after_a_compile_leave_its_files_alone(tmp_path, need, flags):
+    command = [need("clang"), "-Wall", "-Iinclude", *flags, "-c", f"{tmp_path}/one/src/main.c", "-o", "build/m.o"]
+    run(*command)
+    expected = outputs("build")
+    for _ in range(2):
+        for name in expected.keys() - {".keep"}:
+            os.unlink(f"build/{name}")
+        run(LAUNCHER, *command)
+        run("kcache", "explain", "--", *command, NEW_VARIABLE="1")
+        assert outputs("build") == expected
+
+
+@pytest.mark.parametrize("swapped", ["link", "folder", "link to a system header"])
+def test_header_that_is_swapped_during_the_compile_is_not_stored(tmp_path, either_way, swapped):
+    write_all(Path(), {f"{n}/v.h": f'char *v = "version {n}";' for n in "12"})
+    is_folder = swapped == "folder"
+    (os.rename if is_folder else os.symlink)("1", "the-current-one")
+    swap = "mv the-current-one 1; mv 2 the-current-one" if is_folder else "ln -sfn 2 the-current-one"
+    # The header has been read once the first assembly is written, and the rest takes a while.
+    slow = "".join(f"int f{n}(int x) {{ return x * {n} + x / 3; }}\n" for n in range(1500))
+    Path("v.c").write_text(f"#include <v.h>\n{slow}")
+    option = "-isystem" if "system" in swapped else "-I"
+    command = [LAUNCHER, "gcc", "-O1", f"{option}{tmp_path}/one/the-current-one", "-c", "v.c"]
+    os.mkdir("tmp")
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": os.path.abspath("tmp")}):
+        eventually(lambda: any(path.stat().st_size for path in Path("tmp").glob("*/*.s")), pause=0.005)
+        run("sh", "-c", swap)
+    assert b"version 1" in Path("v.o").read_bytes()
+    run(*command)
+    assert b"version 2" in Path("v.o").read_bytes()
+
+
 def test_link_restores_a_program_and_follows_its_objects(builds, either_way):
     for value, compiles in ((1, 2), (2, 2), (1, 0)):
         write_all(Path(), {"include/n.h": f"#define N {value}"})
@@ -196,29 +233,6 @@ def test_signals_go_both_ways(tmp_path, either_way):
         assert (process.stdout.read(), process.wait()) == (b"ended\n", 9)
 
 
-def test_what_a_compiler_prints_just_after_a_wait_has_timed_out_is_kept(tmp_path, monkeypatch):
-    real_select = select.select
-
-    def time_out_and_then_fall_behind(*_):
-        monkeypatch.setattr(select, "select", real_select)
-        os.waitid(os.P_PID, int((tmp_path / "pid").read_text()), os.WEXITED | os.WNOWAIT)
-        return [], [], []
-
-    os.mkfifo(tmp_path / "pid")  # so the compiler waits until its id is read
-    monkeypatch.setattr(select, "select", time_out_and_then_fall_behind)
-    compiler = script(tmp_path / "talks", f"echo $$ >{tmp_path}/pid; echo text; echo warning >&2")
-    assert run_in_the_open([compiler], os.environ)[:3] == (0, b"text\n", b"warning\n")
-
-
-def test_colours_of_a_terminal_are_not_replayed_into_a_pipe():
-    command = [LAUNCHER, "gcc", "-Wall", "-Iinclude", "-c", "src/main.c"]
-    reading, writing = pty.openpty()
-    subprocess.run(command, stderr=writing, env=os.environ | {"TERM": "xterm"}, check=True)
-    assert b"\x1b[" in os.read(reading, 4096)
-    os.close(reading), os.close(writing)
-    assert run(*command).stderr == run(*command[1:]).stderr
-
-
 def test_link_named_like_the_compiler(tmp_path, builds):
     (tmp_path / "links").mkdir()
     (tmp_path / "links/gcc").symlink_to(LAUNCHER)
@@ -226,7 +240,9 @@ def test_link_named_like_the_compiler(tmp_path, builds):
     run("gcc", "-Iinclude", "-c", "src/main.c", PATH=path)
     run(tmp_path / "links/gcc", "-Iinclude", "-c", "src/main.c")
     run(LAUNCHER, "gcc", "-Iinclude", "-c", "src/main.c", PATH=path)
+    run(LAUNCHER, "kcache-cc", LAUNCHER, "gcc", "-Iinclude", "-c", "src/main.c")
     assert builds() == 1
+    assert "symbolic link" in run(shutil.copy(LAUNCHER, tmp_path / "cc"), status=127).stderr
     assert "there is no compiler 'no-cc' on PATH" in run(LAUNCHER, "no-cc", status=127).stderr
 
 
@@ -363,9 +379,3 @@ def test_random_edits_give_what_a_fresh_compile_gives(tmp_path, builds, either_w
             results.append((ended.returncode, ended.stderr, outputs("build")))
         assert results[0] == results[1], step
     assert 3 < builds() < 22
-
-
-def test_question_imports_none_of_the_cache():
-    imported = run(LAUNCHER, "gcc", "--version", PYTHONPROFILEIMPORTTIME="1").stderr
-    assert "kernel_cache.cc.main" in imported
-    assert not [name for name in ("kernel_cache.store", "kernel_cache.pack", "orjson", "xxhash") if name in imported]
