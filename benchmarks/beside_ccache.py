@@ -83,25 +83,33 @@ def hits(variables):
 
 
 def lz4(scratch, rounds, flags):
-    one, two = (shutil.copytree(os.environ["LZ4"], scratch / name) for name in ("one", "elsewhere/two"))
+    one, two, three = (shutil.copytree(os.environ["LZ4"], scratch / name) for name in ("one", "two", "far/three"))
     first = {name: Build(one, one / f"out-{name}", each, flags) for name, each in LAUNCHERS.items()}
-    second = {
-        name: Build(two, scratch / f"builds/of/{name}", LAUNCHERS[name], flags) for name in ("ccache", "kcache-cc")
-    }
-    cold, warm, moved, fetched = [], [], [], []
+    peers = ("ccache", "kcache-cc")
+    second = {name: Build(two, two / f"out-{name}", LAUNCHERS[name], flags) for name in peers}
+    third = {name: Build(three, scratch / f"builds/of/{name}", LAUNCHERS[name], flags) for name in peers}
+    cold, warm, moved, apart, fetched = [], [], [], [], []
     for number in range(rounds):
         variables = caches(scratch / f"caches{number}")
         cold.append({name: build.seconds(variables) for name, build in first.items()})
         for _ in range(3):
-            warm.append({name: first[name].seconds(variables) for name in second})
+            warm.append({name: first[name].seconds(variables) for name in peers})
         hits(variables)
         moved.append({name: build.seconds(variables) for name, build in second.items()})
         moved_hits = hits(variables)
+    # ccache compiles these, so once will do.
+    apart.append({name: build.seconds(variables) for name, build in third.items()})
     count = len(first["none"].objects())
-    assert first["none"].objects() == first["kcache-cc"].objects() == second["kcache-cc"].objects()
+    assert (
+        first["none"].objects()
+        == first["kcache-cc"].objects()
+        == second["kcache-cc"].objects()
+        == third["kcache-cc"].objects()
+    )
     row("cold, s", cold)
     row("warm, s", warm)
     row("another checkout, s", moved, note=f"{moved_hits} hits of {count}")
+    row("and its build folder apart, s", apart, note=f"{hits(variables)} hits of {count}")
     with redis_server(shutil.which("redis-server"), scratch) as (port, _):
         url = f"redis://127.0.0.1:{port}"
         remote = {"KCACHE_REMOTE": url, "KCACHE_JOB": "lz4", "CCACHE_REMOTE_STORAGE": url}

@@ -37,8 +37,7 @@ class Arguments:
         self._is_endless = False
         self.words = words = self._expanded(given)
         outputs = [word if before in _OUTPUT_OPTIONS else _joined_output(word) for word, before in with_previous(words)]
-        self._outputs = list(filter(None, outputs))
-        self.output = self._outputs[-1] if self._outputs else None
+        self.output = next(filter(None, reversed(outputs)), None)
         # A language that is given makes a source of any file.
         takes_any = any(word.startswith("-x") for word in words)
         self.inputs = [
@@ -61,7 +60,8 @@ class Arguments:
         options = list(self._naming_options())
         depfiles = [value for option, value in options if option in _DEPFILE_OPTIONS]
         targets = [value for option, value in options if option not in _DEPFILE_OPTIONS]
-        if self.output is None or max(map(len, (self._outputs, depfiles, targets))) > 1:
+        outputs = [word for word in self.words if word in _OUTPUT_OPTIONS or _joined_output(word)]
+        if self.output is None or max(map(len, (outputs, depfiles, targets))) > 1 or "" in (*depfiles, *targets):
             return None
         if self._has(_ASKS_FOR_A_DEPFILE):
             names = Names(self.output, self.expected_outputs()[1], [*targets, self.output][0])

@@ -26,6 +26,12 @@ class Command:
         self.arguments = Arguments(words[1:])
         self.is_inside_a_build = INSIDE_VARIABLE in os.environ
 
+    def own_name(self) -> str:
+        """Return what the compiler is told that it is called: its name as given, if that leads to it by itself."""
+        paths = [self.name] if "/" in self.name else [os.path.join(each, self.name) for each in os.get_exec_path()]
+        first = next((path for path in paths if os.access(path, os.X_OK)), self.name)
+        return self.name if os.path.abspath(first) == self.compiler else str(self.compiler)
+
     def why_not_cached(self) -> str | None:
         if None in (sys.stdin, sys.stdout, sys.stderr):  # the first file that we opened would take its place
             return "one of its standard streams is closed"

@@ -53,7 +53,7 @@ def dispatch(command_line: list[str], environment: dict[bytes, bytes], started: 
             return 1
     restore_signals()
     try:
-        os.execve(command.compiler, [command.compiler, *command.arguments.given], environment)
+        os.execve(command.compiler, [command.own_name(), *command.arguments.given], environment)
     except OSError as error:
         _complain(explain_os_error(error, command.compiler))
         return 126

@@ -58,7 +58,7 @@ class _Issuer:
 
     def contents(self, pack: KernelPack, restoration: Restoration) -> tuple[Any, ...]:
         notes = self._look.notes
-        outputs = [(each.path, each.source(), each.is_executable, each.is_depfile) for each in restoration.files]
+        outputs = [(each.path, each.source(), each.is_executable) for each in restoration.files]
         # Writing an output looks at what is in its way, and reading a stored file verifies it.
         settled = {path for each in restoration.files for path in (each.path, each.stored_at) if path}
         stamped, hashed = self._files(settled)

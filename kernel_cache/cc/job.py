@@ -221,7 +221,10 @@ def _descriptors_used(scratch: Scratch) -> list[str]:
 
 
 def _label(arguments: Arguments) -> str:
-    """Entries of one label are compared by `explain`, so it is the source of a compile, or the output of a link."""
+    """Entries of one label are compared by `explain`, so it is the source of a compile, or the output of a link.
+
+    A label is part of the key, so a link's name always counts, though its folder may not.
+    """
     sources: Sequence[str] = [path for path in arguments.inputs if path.endswith(SOURCE_SUFFIXES)] or arguments.inputs
     name = arguments.output if arguments.links and arguments.output else sources[-1]
     return re.sub(r"[^A-Za-z0-9+-]", "_", os.path.basename(name))[:100] or "output"

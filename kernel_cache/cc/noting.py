@@ -1,7 +1,10 @@
 """Taking down every question that a look in the cache puts to this host.
 
 The questions are caught where Python asks them, in `os` and `open`, and not where kcache means to ask them. So a
-receipt cannot lack one that the look is later taught. kcache-cc has its process to itself, which makes that safe.
+receipt also has those that the look is later taught. kcache-cc has its process to itself, which makes that safe.
+
+The look must not go round these functions, as `io.open`, `os.environb`, `DirEntry.stat` or an answer that the process
+has kept would. A test compares a receipt with the look's system calls.
 """
 
 import builtins

@@ -31,7 +31,7 @@ class OutputFile(NamedTuple):
     stored_at: str | None = None
 
     def write(self) -> None:
-        write_output(self.path, self.data, is_executable=self.is_executable, is_depfile=self.is_depfile)
+        write_output(self.path, self.data, is_executable=self.is_executable)
 
     def source(self) -> bytes | tuple[str, int, str]:
         """Return how a receipt comes by the bytes."""

@@ -48,9 +48,9 @@ def repeat_hit(command_line: list[str], environment: dict[bytes, bytes], started
         variables, questions, stamped, hashed, outputs, messages, hit = _read(f"{directory}/{name_of(command_line)}")
         if not _still_holds(variables, questions, stamped, hashed, environment):
             return False
-        contents = [_verified(source) for _, source, _, _ in outputs]
-        for (path, _, is_executable, is_depfile), data in zip(outputs, contents, strict=True):
-            write_output(path, data, is_executable=is_executable, is_depfile=is_depfile)
+        contents = [_verified(source) for _, source, _ in outputs]
+        for (path, _, is_executable), data in zip(outputs, contents, strict=True):
+            write_output(path, data, is_executable=is_executable)
     except (OSError, ValueError, MemoryError):
         return False
     for stream, text in messages:

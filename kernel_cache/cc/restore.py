@@ -5,12 +5,12 @@ import posix
 _KIND_OF_FILE, _REGULAR = 0o170000, 0o100000
 
 
-def write_output(path: str, data: bytes, *, is_executable: bool, is_depfile: bool) -> None:
+def write_output(path: str, data: bytes, *, is_executable: bool) -> None:
     """After an OSError the compiler must run, since it alone knows what to do with a link, a device or a full disk."""
     if not is_file_or_absent(path):
         raise FileExistsError(f"{path}: is not a plain file")
     mode = 0o777 if is_executable else 0o666
-    if is_depfile:  # a compiler overwrites this one, so it keeps its mode and its other names
+    if b"\0" not in data:  # a compiler overwrites a depfile or assembly, which so keeps its mode and its other names
         _write(path, posix.O_TRUNC, mode, data)
         return
     aside = f"{path.rpartition('/')[0]}/.kcache-{posix.urandom(8).hex()}"

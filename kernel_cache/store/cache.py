@@ -45,7 +45,7 @@ class KernelCache(Closing):
     and one warning, unless `strict` is set.
     """
 
-    is_for_one_command = False  # see `command_cache.py`
+    _is_for_one_command = False  # see `command_cache.py`
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class KernelCache(Closing):
     ) -> None:
         arguments = locals()  # each setting has an argument of its name
         settings = Settings(path, {name: arguments[name] for name in PARSERS})
-        settings.is_for_one_command = self.is_for_one_command
+        settings.is_for_one_command = self._is_for_one_command
         if LOG_VARIABLE in os.environ:
             logger()  # so that its level holds from the first lookup
         self.tiers = Tiers(settings, clock)

@@ -26,7 +26,7 @@ _LONGEST_PAUSE_SECONDS = 0.01
 class CommandCache(KernelCache):
     """Leaves a job's fetching ahead to `kcache exec`, and heeds the outages that other processes have met."""
 
-    is_for_one_command = True
+    _is_for_one_command = True
 
     def __init__(self) -> None:
         quick_parser.do_without_orjson()
@@ -82,7 +82,7 @@ class CommandCache(KernelCache):
 class _FetchingCache(KernelCache):
     """Fetches for a job's commands. If the remote is down, they need not find that out again."""
 
-    is_for_one_command = True
+    _is_for_one_command = True
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from kernel_cache.pack.files import read_start
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.locks import EntryLock
-from kernel_cache.store.remotes.url import RemoteUrl
+from kernel_cache.store.remotes.url import AWS_KEY_VARIABLES, RemoteUrl
 from kernel_cache.store.state_folder import STATE_FOLDER
 
 PAUSE_SECONDS = 60.0
@@ -34,7 +34,10 @@ class OutageNote:
 
     def __init__(self, directory: Directory, url: RemoteUrl) -> None:
         self._directory = directory
-        self._name = xxh3_64_hexdigest(os.fsencode(f"{url} {url.user} {os.geteuid()} {os.uname().nodename}"))
+        # Whoever mends a password gets a new try. So few digits of its hash do not give it away.
+        credentials = [url.user, url.password, url.query, *map(os.environ.get, AWS_KEY_VARIABLES)]
+        who = [str(url), xxh3_64_hexdigest(ascii(credentials).encode())[:3], os.geteuid(), os.uname().nodename]
+        self._name = xxh3_64_hexdigest(ascii(who).encode())
         self._path = f"{STATE_FOLDER}/outages/{self._name}"
 
     def read(self) -> Outage | None:

@@ -17,6 +17,7 @@ from kernel_cache.store.remotes.url import RemoteUrl
 from support.cc import LAUNCHER, run, stats
 from support.clocks import JumpingClock
 from support.samples import REPOSITORY, script
+from support.servers import redis_server
 
 COMMAND = ["gcc", "-Iinclude", "-c", "src/main.c"]
 
@@ -57,6 +58,13 @@ def test_silent_remote_costs_a_build_one_wait_and_one_warning(builds, before):
                 connections += 1
     assert printed.count("no answer") == 1 and builds() == 5
     assert 1 <= connections <= (1 if before else 2)
+
+
+def test_mended_password_gets_a_new_try(tmp_path, need):
+    with redis_server(need("redis-server"), tmp_path, "--requirepass", "good") as (port, _):
+        for password, uploads in (("bad", 0), ("good", 1)):
+            run(LAUNCHER, *COMMAND, f"-D{password}", KCACHE_REMOTE=f"redis://:{password}@127.0.0.1:{port}")
+            assert stats()["uploads"] == uploads
 
 
 def test_pause_grows_while_the_outage_lasts_and_is_then_forgotten(root):

@@ -16,6 +16,8 @@ EXPANDED = {
     "beside a map of another folder": ("k.c", USE % "__FILE__", ["-ffile-prefix-map={build}=."]),
     "under a map of half a name": ("k.c", USE % "__FILE__", ["-ffile-prefix-map={tmp}/check=."]),
     "by the compiler itself": ("k.cpp", "constexpr int n = __builtin_strlen(__builtin_FILE()); int m = n;", []),
+    "under a flag that changes -E": ("k.c", USE % "__FILE__", ["-fdirectives-only"]),
+    "under a flag that only -E heeds": ("k.c", USE % "__FILE__", ["-dM"]),
     "after a call that is never made": ("k.c", "int f(int x) { if (0) f(x); return sizeof(__FILE__); }", []),
 }
 UNUSED = {
@@ -46,6 +48,12 @@ def test_expanded_name_is_never_another_checkouts(tmp_path, builds, either_way, 
 def test_name_that_shapes_nothing_is_shared(tmp_path, builds, need, compiler, case):
     build_in_two_checkouts(tmp_path, need(compiler), *UNUSED[case])
     assert builds() == 1
+
+
+def test_lambda_that_clang_names_by_its_file(tmp_path, need):
+    source = "template <class T> constexpr int length() { return sizeof(__PRETTY_FUNCTION__); }"
+    source += "auto lambda = [] {}; int n = length<decltype(lambda)>();"
+    build_in_two_checkouts(tmp_path, need("clang++"), "k.cpp", source, [])
 
 
 def test_wrapper_that_defines_the_macro(tmp_path):

@@ -168,3 +168,15 @@ def test_killed_compile_ends_and_leaves_no_secret(tmp_path):
 def test_response_file_that_names_itself_is_left_to_the_compiler():
     Path("flags").write_text("@flags " * 12)
     assert "too many @-files" in run(LAUNCHER, *COMMAND, "@flags", status=1).stderr
+
+
+@pytest.mark.parametrize("limit", ["-f 4", "-s 1000000000"])
+def test_limit_that_only_the_watcher_meets(limit):
+    """With the first it cannot write its report, and with the second a thread would want all that stack."""
+    command = f"ulimit {limit} 2>/dev/null; $LAUNCHER gcc -Iinclude -c src/main.c -o build/m.o"
+    status, _, printed, files = behaviour("bash", "-c", command, LAUNCHER=LAUNCHER)
+    assert (status, files) == behaviour("bash", "-c", command)[::3] and b"Traceback" not in printed
+
+
+def test_compiler_that_is_asked_a_question_has_the_name_that_it_was_given():
+    assert behaviour(LAUNCHER, "gcc", "-v") == behaviour("gcc", "-v")

@@ -91,3 +91,19 @@ def test_cmake_hits_wherever_the_checkout_and_its_build_folder_are(tmp_path, bui
         run("ninja", "-C", out, cwd=checkout)
         assert builds() == compiles
         assert f"{checkout}/include/n.h" in run("ninja", "-C", out, "-t", "deps", cwd=checkout).stdout
+
+
+@pytest.mark.parametrize("more", [["-o", ""], ["-o"], ["-MT"]])
+def test_name_that_the_compiler_refuses_is_refused(more):
+    command = ["gcc", "-Iinclude", "-c", "src/main.c", "-o", "build/m.o"]
+    run(LAUNCHER, *command)
+    assert behaviour(LAUNCHER, *command, *more) == behaviour(*command, *more)
+
+
+def test_assembly_is_written_through_its_other_name():
+    command = [LAUNCHER, "gcc", "-Iinclude", "-S", "src/main.c"]
+    run(*command)
+    Path("main.s").write_text("old")
+    os.link("main.s", "other.s")
+    run(*command)
+    assert "printf" in Path("other.s").read_text()

@@ -30,7 +30,7 @@ def checkout(tmp_path):
 
 
 def check_installation(tmp_path, requirement):
-    environment = tmp_path / "environment"
+    environment = tmp_path / "an environment"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     python = environment / "bin/python"
     run(*PIP, "--python", python, "install", "--no-deps", requirement)
@@ -40,6 +40,10 @@ def check_installation(tmp_path, requirement):
     assert str(environment) in run(python, "-c", "import kernel_cache.cli as cli; print(cli.__file__)", cwd=work)
     built = run(environment / "bin/kcache", "build", "fixtures/cpu/kernels.toml", cwd=work)
     assert built.endswith("2 built, 0 cached, 0 failed\n")
+    (link := tmp_path / "cc").symlink_to(environment / "bin/kcache-cc")
+    for _ in range(2):
+        run(link, "-c", "fixtures/cpu/add.c", cwd=work, env=os.environ | {"PYTHONHOME": "/nonexistent"})
+    assert re.search(r"hits +1,", run(environment / "bin/kcache", "stats"))
     is_hooking = "import sys; print('kernel_cache' in sys.modules)"
     for runtimes, answer in (("", "False\n"), ("all", "True\n")):
         assert run(python, "-I", "-c", is_hooking, env=os.environ | {"KCACHE_RUNTIMES": runtimes}) == answer
@@ -50,7 +54,7 @@ def check_installation(tmp_path, requirement):
 def test_wheel_holds_the_whole_tree_and_works(checkout, tmp_path):
     run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout)
     (wheel,) = tmp_path.glob("*.whl")
-    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if not name.startswith("kernel_cache-")}
     tree = {
         f"{package}/{path.relative_to(checkout / folder)}"
         for folder, package in (("kernel_cache", "kernel_cache"), ("cli", "kernel_cache/cli"))

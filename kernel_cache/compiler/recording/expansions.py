@@ -21,6 +21,7 @@ _CALL_NEVER_MADE = rb"""if(?<!\wif)\s*\(+0\)+[\s{]*\w+\s*\((?:"(?:\\.|[^"\\\n])*
 _PREFIX_MAP = r"-f(?:file|macro)-prefix-map=([^=,]+)=([^,]*)"
 # The compiler itself gives these the name of a file, after the preprocessor has finished.
 _BUILT_INS = (b"__builtin_FILE", b"__builtin_source_location")
+_NOT_EXPANDED = (b"\n#define ", b"__FILE__", b"__BASE_FILE__")
 _ANY_WAY = rb"\b(__FILE__|__BASE_FILE__|__builtin_FILE|__builtin_source_location)\b"
 
 
@@ -30,11 +31,12 @@ def places_expanded(job: Job, scratch: Scratch, places: Places, files: Sequence[
     if not suspects:
         return set()
     texts = _kept_by_nvcc(scratch) or job.preprocessed(scratch)
-    if texts is None:  # then it is enough that the compiler could have done so
+    # With no text, or where a flag has kept its macros as they were, it is enough that the compiler could have done so.
+    if texts is None or any(sign in text for text in texts for sign in _NOT_EXPANDED):
         return suspects if any(re.search(_ANY_WAY, code_of(text)) for text in _texts_given(job, files)) else set()
     expanded = set()
     for text in texts:
-        if any(name in text for name in _BUILT_INS):
+        if any(name in text for name in _BUILT_INS) or _may_name_a_type_by_its_file(job, text):
             return suspects
         code = re.sub(_LINE_MARKER, b"", b"\n" + text)
         # A call that is never made can shape a program only by the templates that it instantiates.
@@ -56,6 +58,12 @@ def _places_at_stake(job: Job, places: Places, files: Iterable[str], pinned: set
             if holding and b"\0" not in read_start(path, 512):
                 suspects |= holding
     return suspects
+
+
+def _may_name_a_type_by_its_file(job: Job, text: bytes) -> bool:
+    """clang calls a type `(lambda at PATH)` in a template's own name. What `assert` does with that shows as text."""
+    is_asked = text.count(b"__PRETTY_FUNCTION__") > text.count(b"__extension__ __PRETTY_FUNCTION__")
+    return is_asked and b"template" in text and job.program.family not in ("gcc", "nvcc")
 
 
 def _kept_by_nvcc(scratch: Scratch) -> list[bytes]:

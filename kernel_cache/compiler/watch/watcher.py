@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
 _PARENT_ENDED = signal.SIGRTMAX
 _WAIT_FOR_STRAGGLERS_SECONDS = 0.5
+_STACK_BYTES = 1 << 20
 
 
 def main(folder: str, variables: str, *command: str) -> "NoReturn":
@@ -33,11 +34,21 @@ def main(folder: str, variables: str, *command: str) -> "NoReturn":
     The report has the values that programs were given for the `variables`, whose names are separated by commas.
     """
     try:
+        _watch(folder, variables, command)
+        os._exit(0)
+    finally:
+        # The caller then runs the command unwatched. A traceback would pass for the compiler's words, and Python's own
+        # way of ending would wait for the thread that the filter holds.
+        os._exit(1)
+
+
+def _watch(folder: str, variables: str, command: tuple[str, ...]) -> None:
+    try:
         recorder = Recorder(variables.split(",") if variables else [], folder)
         tree = _Tree(command, recorder)
     except OSError as error:
         _report(folder, {"refusal": error.strerror})
-        os._exit(0)
+        return
     seconds = tree.serve_the_command()
     tree.serve_stragglers()
     if tree.has_processes:
@@ -46,7 +57,6 @@ def main(folder: str, variables: str, *command: str) -> "NoReturn":
     _report(folder, report | {"events": recorder.seen, "stamps": recorder.stamps})
     if tree.has_processes and os.fork() == 0:
         tree.serve_unrecorded()
-    os._exit(0)
 
 
 class _Tree:
@@ -153,6 +163,7 @@ class _Starter:
 
     def start(self) -> tuple[int, Listener]:
         """Return the command's process id and its listener. An OSError says why it cannot be watched."""
+        _thread.stack_size(_STACK_BYTES)  # or it would ask for as much as `ulimit -s` allows
         _thread.start_new_thread(self._run, ())
         while not self._started.acquire(timeout=0.05) and len(os.listdir("/proc/self/task")) > 1:
             pass
