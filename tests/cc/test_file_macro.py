@@ -9,6 +9,7 @@ from support.samples import script, write_all
 
 # The compiler turns this name into a number.
 USE = "int length(void) { return sizeof(%s); }"
+NEVER_LOGS = '#include <stdio.h>\n#include <stdlib.h>\nvoid f(void) { if (0) fprintf(stderr, "%s", __FILE__); }'
 EXPANDED = {
     "by a library's macro": ("k.c", "#include <logs.h>\n" + USE % "WHERE", []),
     "by a flag": ("k.c", USE % "HERE", ["-DHERE=__FILE__"]),
@@ -22,7 +23,7 @@ EXPANDED = {
 }
 UNUSED = {
     "in a macro that is off": ("k.c", "#ifdef TRACING\nchar *name = __FILE__;\n#endif\nint x;", []),
-    "in a call that is never made": ("k.c", 'void log_(); void f(void) { if (0) log_("%s", __FILE__, __LINE__); }', []),
+    "in a call that is never made": ("k.c", NEVER_LOGS, []),
     "under a map": ("k.c", USE % "__FILE__", ["-fmacro-prefix-map={checkout}=."]),
 }
 

@@ -18,6 +18,7 @@ from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
 _LINE_MARKER = rb"\n#(?:line)? \d+.*"
 # What a logging macro becomes when it is off: `if (0) report("...", `, as far as its arguments are words and strings.
 _CALL_NEVER_MADE = rb"""if(?<!\wif)\s*\(+0\)+[\s{]*\w+\s*\((?:"(?:\\.|[^"\\\n])*"|[\w\s,])*"""
+_TEMPLATE = rb"template\s*<"
 _PREFIX_MAP = r"-f(?:file|macro)-prefix-map=([^=,]+)=([^,]*)"
 # The compiler itself gives these the name of a file, after the preprocessor has finished.
 _BUILT_INS = (b"__builtin_FILE", b"__builtin_source_location")
@@ -40,7 +41,7 @@ def places_expanded(job: Job, scratch: Scratch, places: Places, files: Sequence[
             return suspects
         code = re.sub(_LINE_MARKER, b"", b"\n" + text)
         # A call that is never made can shape a program only by the templates that it instantiates.
-        if places.spelt_in(code, _as_string) and b"template" not in code:
+        if places.spelt_in(code, _as_string) and not re.search(_TEMPLATE, code):
             code = re.sub(_CALL_NEVER_MADE, b"", code)
         expanded |= places.spelt_in(code, _as_string)
     return expanded
@@ -63,7 +64,7 @@ def _places_at_stake(job: Job, places: Places, files: Iterable[str], pinned: set
 def _may_name_a_type_by_its_file(job: Job, text: bytes) -> bool:
     """clang calls a type `(lambda at PATH)` in a template's own name. What `assert` does with that shows as text."""
     is_asked = text.count(b"__PRETTY_FUNCTION__") > text.count(b"__extension__ __PRETTY_FUNCTION__")
-    return is_asked and b"template" in text and job.program.family not in ("gcc", "nvcc")
+    return is_asked and job.program.family not in ("gcc", "nvcc") and re.search(_TEMPLATE, text) is not None
 
 
 def _kept_by_nvcc(scratch: Scratch) -> list[bytes]:
