@@ -1,7 +1,7 @@
 """`kcache build` beside Ninja and ccache, a linked library beside separate ones, and growth with size.
 
-Builds are whole processes on all cores, each into an empty output folder. A cold build runs once; a warm
-one takes turns with its peer, and the best round counts.
+Builds are whole processes on all cores, each into an empty output folder. They take turns with their peer. Of three
+cold CUDA builds the middle ratio counts, and of warm ones the best round.
 """
 
 import argparse
@@ -87,7 +87,11 @@ def cuda(scratch, count, rounds):
         (folder / f"{name}.ninja").write_text(rule + edges)
     ours = (KCACHE, "build", "--out", "out")
     plain, cached = (("ninja", "-j", CORES, "-f", f"{name}.ninja") for name in ("plain", "ccache"))
-    row(f"{count} CUDA kernels, cold", timed(folder, *ours)[0], timed(folder, *plain)[0], "Ninja")
+    cold = []
+    for _ in range(3):
+        shutil.rmtree(scratch / "kcache", ignore_errors=True)
+        cold.append((timed(folder, *ours)[0], timed(folder, *plain)[0]))
+    row(f"{count} CUDA kernels, cold", *sorted(cold, key=lambda pair: pair[0] / pair[1])[1], "Ninja")
     timed(folder, *cached)
     warm = [(timed(folder, *ours)[0], timed(folder, *cached)[0]) for _ in range(rounds)]
     row(f"{count} CUDA kernels, warm", *map(min, zip(*warm, strict=True)), "Ninja + ccache", "ms")

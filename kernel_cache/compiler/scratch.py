@@ -142,7 +142,7 @@ class Scratch:
         """Return the absolute path that a program here means. One that starts from the root has FROM_FOLDER in it."""
         path = spelt if spelt.startswith("/") else self.working_folder.rstrip("/") + FROM_FOLDER + spelt
         for _ in range(_MOST_LINKS):
-            if not any(name in path for name in self._link_names):  # a large compile comes here thousands of times
+            if self._link_names.isdisjoint(path.split("/")):  # a large compile comes here thousands of times
                 break
             flat = re.sub(r"/(\.?/)+", "/", path + "/")
             link = next((link for link in self._links if flat.startswith(link + "/")), None)

@@ -150,6 +150,8 @@ class Places:
 
     def holding(self, path: str) -> set[str]:
         """Return the places that move and that a path leads through, as it is spelt."""
+        if not path.startswith(self._starts):
+            return set()
         spellings = (each for folder in folder_and_above(path) for each in self._by_path.get(folder, ()))
         return {each.place for each in spellings if _is_movable(each)}
 
@@ -221,9 +223,9 @@ class Places:
         return list(filter(_is_movable, self._spellings))
 
     @cached_property
-    def _starts(self) -> set[str]:
+    def _starts(self) -> tuple[str, ...]:
         """The top two folders of each path that moves."""
-        return {"/".join(each.path.split("/")[:3]) for each in self._movable_spellings}
+        return tuple({"/".join(each.path.split("/")[:3]) for each in self._movable_spellings})
 
     @cached_property
     def _by_path(self) -> dict[str, list[_Spelling]]:

@@ -54,10 +54,10 @@ def _places_at_stake(job: Job, places: Places, files: Iterable[str], pinned: set
     mapped = set() if leaves_a_place else {old.rstrip("/") for old, _ in maps}
     suspects: set[str] = set()
     for path in files:
-        if FROM_FOLDER not in path and mapped.isdisjoint(folder_and_above(path)):
-            holding = places.holding(path) - pinned - suspects
-            if holding and b"\0" not in read_start(path, 512):
-                suspects |= holding
+        holding = places.holding(path) - pinned - suspects
+        is_spelt_whole = holding and FROM_FOLDER not in path and mapped.isdisjoint(folder_and_above(path))
+        if is_spelt_whole and b"\0" not in read_start(path, 512):
+            suspects |= holding
     return suspects
 
 

@@ -77,9 +77,10 @@ def _on_files(scratch: Scratch, seen: Iterable[Event]) -> Iterator[Event]:
             path = scratch.locate(spelt)
             if scratch.contains(path):
                 continue
-            if action == events.READ and (stat.S_ISFIFO(mode) or _DESCRIPTOR.fullmatch(path)):
+            is_descriptor = path.startswith(("/dev/", "/proc/")) and _DESCRIPTOR.fullmatch(path)
+            if action == events.READ and (stat.S_ISFIFO(mode) or is_descriptor):
                 raise UncacheableError(f"it reads {scratch.shown(path)}, which is a stream and not a file")
-            if action in _CHANGES and _DESCRIPTOR.fullmatch(path) and not path.endswith(("/1", "/2")):
+            if action in _CHANGES and is_descriptor and not path.endswith(("/1", "/2")):
                 raise UncacheableError(f"it writes {path}, which is a stream and not a file")
             if (events.FROM_FOLDER in path and "__pycache__" not in path) or not _NOISE.fullmatch(path):
                 yield Event(action, path, mode)
