@@ -7,9 +7,11 @@ import posix
 
 TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
 if TYPE_CHECKING:
-    import signal as signal
+    import signal
 else:
     import _signal as signal  # the same without the enums, whose import takes as long as a hit
+
+__all__ = ["inherited_environment", "signal"]
 
 
 def inherited_environment() -> dict[bytes, bytes]:
@@ -27,9 +29,3 @@ def inherited_environment() -> dict[bytes, bytes]:
         if entry.startswith(b"LC_CTYPE="):
             environment[b"LC_CTYPE"] = entry.removeprefix(b"LC_CTYPE=")
     return environment
-
-
-def restore_signals() -> None:
-    """Python ignores these two, and so would a program that takes its place."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)

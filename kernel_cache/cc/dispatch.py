@@ -8,7 +8,6 @@ from contextlib import suppress
 from kernel_cache.cc.command import Command
 from kernel_cache.compiler.host import LAUNCHER
 from kernel_cache.errors import KernelCacheError, explain_os_error, printable
-from kernel_cache.inheritance import restore_signals
 from kernel_cache.stop_signals import Terminated, stopping_on_signals
 
 _USAGE = """Usage: kcache-cc COMPILER [ARGUMENT]...
@@ -51,7 +50,8 @@ def dispatch(command_line: list[str], environment: dict[bytes, bytes], started: 
         except KernelCacheError as error:
             _complain(str(error))
             return 1
-    restore_signals()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and so would the compiler
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execve(command.compiler, [command.own_name(), *command.arguments.given], environment)
     except OSError as error:

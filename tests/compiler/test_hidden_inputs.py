@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -214,3 +215,16 @@ def test_searching_path_for_a_command_adds_none_of_the_watchers_own_files(tmp_pa
         return [event.path for event in trace.events if event.action == READ]
 
     assert files_read("true") == files_read(shutil.which("true"))
+
+
+def test_watcher_runs_under_every_later_python_that_is_here(tmp_path, monkeypatch):
+    """What Python does behind a call differs by version, and one held call with its lock taken would hang."""
+    home = Path(sys.base_prefix).parent
+    found = [*home.glob("3.1[2-9]*/bin/python3"), *Path("/usr/bin").glob("python3.1[1-9]")]
+    for python in [sys.executable, *map(str, found)]:
+        monkeypatch.setattr(sys, "executable", python)
+        for command, status in ((["sh", "-c", "exit 3"], 3), (["/nonexistent"], 127), (["sh", "-c", "sleep 1 &"], 0)):
+            trace = watch(
+                command, os.environ, str(tmp_path), lambda words, env: subprocess.call(words, env=env, timeout=60)
+            )
+            assert trace.status == status, python

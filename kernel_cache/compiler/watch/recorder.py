@@ -65,7 +65,7 @@ class Recorder:
         """Raise OSError unless this child can be looked into."""
         if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
             raise OSError(0, "/proc does not show this process")
-        self._memory.word(pid, id(self))  # it is a copy of this process, so it has this address
+        self._memory.word(pid, id(self))  # it has not run its program yet, so it has this address
 
     def note(self, pid: int, call: str | None, arguments: tuple[int, ...]) -> None:
         try:

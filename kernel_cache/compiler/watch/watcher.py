@@ -6,17 +6,16 @@ for a server that the command has started: without a listener, that server could
 Every compile waits for its start, so it imports as little as it can.
 """
 
-import _thread
 import marshal
 import os
 import select
 import time
-import warnings  # noqa: F401 (os.execvpe imports it once watching has begun, so it would pass for an input)
 
 from kernel_cache.compiler.watch import events
 from kernel_cache.compiler.watch.recorder import Recorder
-from kernel_cache.compiler.watch.seccomp import Filter, Listener, adopt_orphans, signal_when_parent_ends
-from kernel_cache.inheritance import inherited_environment, restore_signals, signal
+from kernel_cache.compiler.watch.seccomp import adopt_orphans, signal_when_parent_ends
+from kernel_cache.compiler.watch.starter import Starter
+from kernel_cache.inheritance import signal
 
 TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
 if TYPE_CHECKING:
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
 _PARENT_ENDED = signal.SIGRTMAX
 _WAIT_FOR_STRAGGLERS_SECONDS = 0.5
-_STACK_BYTES = 1 << 20
 
 
 def main(folder: str, variables: str, *command: str) -> "NoReturn":
@@ -54,6 +52,7 @@ def _watch(folder: str, variables: str, command: tuple[str, ...]) -> None:
     if tree.has_processes:
         recorder.doubt("it leaves a process running")
     report = {"status": tree.status, "seconds": seconds, "is_disturbed": tree.is_disturbed()}
+    tree.say_why_it_did_not_start()
     _report(folder, report | {"events": recorder.seen, "stamps": recorder.stamps})
     if tree.has_processes and os.fork() == 0:
         tree.serve_unrecorded()
@@ -67,24 +66,18 @@ class _Tree:
         self.has_processes = True
         self._recorder = recorder
         self._was_told_to_stop = False
+        self._program = command[0]
+        self._pid = 0
         adopt_orphans()
-        self._starter = _Starter(command, recorder.handed_descriptors)
-        self._pid, self._listener = self._starter.start()
-        # The command is held at its first call, so it has not run yet.
-        try:
-            recorder.check_sight(self._pid)
-        except OSError:
-            os.kill(self._pid, signal.SIGKILL)
-            raise
-        self._wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wakeups, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._starter = Starter(command, recorder.handed_descriptors, self._wake)
+        self._listener = self._starter.start()
         self._poll = select.poll()
         self._poll.register(self._listener.descriptor, select.POLLIN)
         self._poll.register(self._wakeups, select.POLLIN)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, _PARENT_ENDED, *_PASSED_ON):
-            signal.signal(number, self._on_signal)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, _PARENT_ENDED])  # a mask is inherited
-        signal_when_parent_ends(_PARENT_ENDED)
+        while not self._pid and not self._starter.failure:
+            if any(descriptor == self._listener.descriptor for descriptor, _ in self._poll.poll()):
+                self._listener.answer(self._take_over)
 
     def serve_the_command(self) -> float:
         """Serve until the command has ended, and return about how many seconds it would have taken unwatched."""
@@ -109,6 +102,10 @@ class _Tree:
             return False  # whoever sent the signal does not want it to run again
         return self._listener.has_lost_a_call
 
+    def say_why_it_did_not_start(self) -> None:
+        if self._starter.failure:
+            os.write(2, os.fsencode(f"{self._program}: {os.strerror(self._starter.failure)}\n"))
+
     def serve_unrecorded(self) -> None:
         """Let the calls of the processes that are left go on, holding nothing that anybody could be waiting for."""
         os.setsid()
@@ -120,6 +117,21 @@ class _Tree:
         while self._poll.poll()[0][1] & select.POLLIN:
             self._listener.answer(None)
 
+    def _take_over(self, pid: int, call: str | None, arguments: tuple[int, ...]) -> None:
+        """The command is held at its first call. So it has not run yet, and has taken over no handler of ours."""
+        self._pid = pid
+        try:
+            self._recorder.check_sight(pid)
+        except OSError:
+            os.kill(pid, signal.SIGKILL)
+            raise
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, _PARENT_ENDED, *_PASSED_ON):
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, _PARENT_ENDED])  # a mask is inherited
+        signal_when_parent_ends(_PARENT_ENDED)
+        self._recorder.note(pid, call, arguments)
+
     def _serve(self, milliseconds: float | None) -> None:
         """Wait for the next call, or for a process to end."""
         for descriptor, happened in self._poll.poll(milliseconds):
@@ -130,6 +142,9 @@ class _Tree:
                 self._listener.answer(self._recorder.note)
 
     def _reap(self) -> None:
+        if self._starter.failure:
+            self.status, self.has_processes = 127, False
+            return
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._pid:
@@ -147,55 +162,6 @@ class _Tree:
                 os.kill(self._pid, signal.SIGKILL if number == _PARENT_ENDED else number)
             except ProcessLookupError:
                 return
-
-
-class _Starter:
-    """The thread that takes on the filter, and starts the command. A filter binds no other thread of the process."""
-
-    def __init__(self, command: tuple[str, ...], handed_descriptors: list[int]) -> None:
-        self._command = command
-        self._environment = inherited_environment()
-        self._filter = Filter(handed_descriptors)
-        self._outcome: tuple[int, Listener] | OSError = OSError(0, "a sandbox ends the thread that asks for it")
-        self._started, self._last_call_due = _thread.allocate_lock(), _thread.allocate_lock()
-        self._started.acquire()
-        self._last_call_due.acquire()
-
-    def start(self) -> tuple[int, Listener]:
-        """Return the command's process id and its listener. An OSError says why it cannot be watched."""
-        _thread.stack_size(_STACK_BYTES)  # or it would ask for as much as `ulimit -s` allows
-        _thread.start_new_thread(self._run, ())
-        while not self._started.acquire(timeout=0.05) and len(os.listdir("/proc/self/task")) > 1:
-            pass
-        if isinstance(self._outcome, OSError):
-            raise self._outcome
-        return self._outcome
-
-    def make_last_call(self) -> None:
-        self._last_call_due.release()
-
-    def _run(self) -> None:
-        try:
-            listener = self._filter.install()
-            pid = os.fork()
-            if pid == 0:
-                self._become_the_command()
-            self._outcome = (pid, listener)
-        except OSError as error:
-            self._outcome = error
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # so that none interrupts the last call
-        self._started.release()
-        self._last_call_due.acquire()
-        os.access(events.LAST_MARK, os.F_OK)
-
-    def _become_the_command(self) -> "NoReturn":
-        try:
-            restore_signals()
-            os.execvpe(self._command[0], self._command, self._environment)
-        except OSError as error:
-            os.write(2, os.fsencode(f"{self._command[0]}: {error.strerror}\n"))
-        finally:
-            os._exit(127)
 
 
 def _report(folder: str, report: dict[str, object]) -> None:
