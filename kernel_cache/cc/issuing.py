@@ -59,13 +59,13 @@ class _Issuer:
     def contents(self, pack: KernelPack, restoration: Restoration) -> tuple[Any, ...]:
         notes = self._look.notes
         outputs = [(each.path, each.source(), each.is_executable) for each in restoration.files]
-        # Writing an output looks at what is in its way, and reading a stored file verifies it.
-        settled = {path for each in restoration.files for path in (each.path, each.stored_at) if path}
-        stamped, hashed = self._files(settled)
+        # A stored file is verified as it is read, and writing an output looks at what is in its way.
+        stamped, hashed = self._files({each.stored_at for each in restoration.files if each.stored_at})
+        written = {each.path for each in restoration.files}
         questions = [
             (kind, subject, more, answer)
             for (kind, subject, more), answer in notes.questions.items()
-            if self._counts(subject, settled) and not (kind == answers.STAT and subject in notes.opened)
+            if self._counts(subject, written) and not (kind == answers.STAT and subject in notes.opened)
         ]
         # The job's folder says only where to count, and is another in each job.
         names = sorted(set(map(os.fsencode, notes.variables - {RUN_VARIABLE})))
@@ -107,7 +107,7 @@ class _Issuer:
         return stamped, hashed
 
     def _counts(self, subject: str | int, settled: set[str]) -> bool:
-        """What this host remembers only saves a look time, and /proc holds until the machine starts again."""
+        """What this host remembers only saves a look time, and its processor stays until the machine starts again."""
         if isinstance(subject, int):
             return True
         is_aside = subject.startswith((f"{self._directory.root}/{STATE_FOLDER}/", "/proc/cpuinfo"))

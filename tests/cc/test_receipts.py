@@ -113,6 +113,13 @@ def test_change_after_the_receipt_is_seen(change):
     assert [behaviour(LAUNCHER, *COMMAND, **variables) for _ in range(2)] == [expected] * 2
 
 
+def test_output_that_overwrites_a_header_is_a_change_of_that_header():
+    command = [LAUNCHER, "gcc", "-Iinclude", "-S", "src/main.c", "-o"]
+    run(*command, "plain.h")
+    run(*command, "include/n.h")
+    run(*command, "include/n.h", status=1)
+
+
 def test_link_in_an_outputs_place_is_left_to_the_compiler():
     link_in_the_way()
     run(LAUNCHER, *COMMAND)
