@@ -36,11 +36,15 @@ def answer(kind: str, subject: str | int, more: int) -> object:
 
 def describe(status: posix.stat_result) -> object:
     """A folder that a clean build has made anew is the same folder. A file is the same only if it is untouched."""
-    kind = status.st_mode & _KIND_OF_FILE
-    return stamp_of(status) if kind == _REGULAR else kind
+    return stamp_of(status) if is_regular(status) else status.st_mode & _KIND_OF_FILE
+
+
+def is_regular(status: posix.stat_result) -> bool:
+    return status.st_mode & _KIND_OF_FILE == _REGULAR
 
 
 def stamp_of(status: posix.stat_result) -> Stamp:
+    """This must equal what `FileHashes` remembers. Importing its `stamp_of` would load `os` for every hit."""
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 
 from kernel_cache.cc.arguments import Arguments
-from kernel_cache.compiler.host import INSIDE_VARIABLE, LAUNCHER, find_program, is_launcher
+from kernel_cache.compiler.host import INSIDE_VARIABLE, LAUNCHER, find_program, is_launcher, paths_to_try
 
 RUNTIME_OPTION = "--runtime="
 
@@ -28,8 +28,7 @@ class Command:
 
     def own_name(self) -> str:
         """Return what the compiler is told that it is called: its name as given, if that leads to it by itself."""
-        paths = [self.name] if "/" in self.name else [os.path.join(each, self.name) for each in os.get_exec_path()]
-        first = next((path for path in paths if os.access(path, os.X_OK)), self.name)
+        first = next((path for path in paths_to_try(self.name) if os.access(path, os.X_OK)), self.name)
         return self.name if os.path.abspath(first) == self.compiler else str(self.compiler)
 
     def why_not_cached(self) -> str | None:

@@ -9,7 +9,6 @@ has kept would. A test compares a receipt with the look's system calls.
 
 import builtins
 import os
-import stat
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
@@ -42,7 +41,7 @@ class Notes:
 
     def add_open(self, path: Any, descriptor: int) -> None:
         status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
+        if not answers.is_regular(status):
             self.add(answers.STAT, path, 0, answers.describe(status))
         elif self.opened.setdefault(os.fsdecode(path), answers.stamp_of(status)) != answers.stamp_of(status):
             self.is_repeatable = False

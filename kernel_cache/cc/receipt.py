@@ -1,7 +1,7 @@
 """Receipts, by which a command's last hit on this host is repeated without loading the cache.
 
-There is one way to decide on a hit, which is `Builder.find`. A receipt judges nothing. It holds every question that
-this look put to the host: each variable, path and file, the cache's own settings and record among them. While all the
+There is one way to decide on a hit, which is `Builder`'s. A receipt judges nothing. It holds every question that
+its look put to the host: each variable, path and file, the cache's own settings and record among them. While all the
 answers stand, the same look would end the same way, so its files are written again. Otherwise the look is made anew.
 
 A receipt is the sha256 of its text, and the text, which is a tuple in `marshal`'s format. `issuing.py` writes it.

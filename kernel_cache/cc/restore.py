@@ -2,7 +2,7 @@
 
 import posix
 
-_KIND_OF_FILE, _REGULAR = 0o170000, 0o100000
+from kernel_cache.cc.answers import is_regular
 
 
 def write_output(path: str, data: bytes, *, is_executable: bool) -> None:
@@ -25,7 +25,7 @@ def write_output(path: str, data: bytes, *, is_executable: bool) -> None:
 
 def is_file_or_absent(path: str) -> bool:
     try:
-        return posix.lstat(path).st_mode & _KIND_OF_FILE == _REGULAR
+        return is_regular(posix.lstat(path))
     except OSError:
         return True
 

@@ -6,12 +6,17 @@ from collections.abc import Iterable
 from kernel_cache.errors import KernelCacheError
 
 
+def words_of_rule(text: str) -> list[str]:
+    """Split a rule's prerequisites, and leave their escapes in them."""
+    return re.findall(r"(?:\\[ \t#]|[^ \t])+", text)
+
+
 def parse_depfile(text: str) -> list[str]:
     """The prerequisites of every rule."""
     paths = []
     for rule in re.sub(r"\\\r?\n", " ", text).splitlines():
         colon = re.search(r":(?=\s|$)", rule)
-        for word in re.findall(r"(?:\\[ \t#]|[^ \t])+", rule[colon.end() :]) if colon else ():
+        for word in words_of_rule(rule[colon.end() :]) if colon else ():
             paths.append(re.sub(r"\\([ \t#:])", r"\1", word).replace("$$", "$"))
     return list(dict.fromkeys(paths))
 

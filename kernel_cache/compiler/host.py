@@ -46,9 +46,14 @@ def find_program(name: str) -> str | None:
     """Return the program that a path names, or the first of this name on PATH. A link to kcache-cc is passed over."""
     if "/" in name and is_launcher(name):
         name = os.path.basename(name)
-    paths = [name] if "/" in name else [os.path.join(folder, name) for folder in os.get_exec_path()]
+    paths = paths_to_try(name)
     found = (path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path) and not is_launcher(path))
     return next(map(os.path.abspath, found), None)
+
+
+def paths_to_try(program: str) -> list[str]:
+    """Return where a shell looks for a program, in order."""
+    return [program] if "/" in program else [os.path.join(folder, program) for folder in os.get_exec_path()]
 
 
 def is_launcher(path: str) -> bool:

@@ -17,7 +17,7 @@ from kernel_cache.errors import CompileError, DamagedError, WatchRefusedError, e
 from kernel_cache.runtime_names import IMPLIED_VARIABLE, NAMED_VARIABLE
 
 if TYPE_CHECKING:
-    from kernel_cache.compiler.watch.trace import Starter, Trace
+    from kernel_cache.compiler.watch.trace import RunWatcher, Trace
 
 ROOT_LINK = ".project"
 SEARCH_PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH")
@@ -108,7 +108,7 @@ class Scratch:
         command: Sequence[str],
         variables: Mapping[str, str] | None,
         watch_variables: Collection[str],
-        start: "Starter",
+        start: "RunWatcher",
     ) -> "Trace | None":
         """Watch a program, whose watcher `start` runs. With no trace, the caller must run it unwatched."""
         from kernel_cache.compiler.watch.trace import watch  # noqa: PLC0415 (a warm build starts no process)

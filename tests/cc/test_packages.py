@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import zipfile
 
 import pytest
@@ -21,8 +20,7 @@ def markupsafe(tmp_path_factory, unavailable):
     download = [*PIP, "download", "--no-deps", "--no-binary", "markupsafe", "-d", folder, "markupsafe==3.0.2"]
     if (ended := subprocess.run(download, capture_output=True)).returncode:
         unavailable(f"MarkupSafe could not be downloaded: {ended.stderr[-300:]}")
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        archive.extractall(folder, filter="data")
+    run("tar", "-xf", next(folder.glob("*.tar.gz")), "-C", folder)
     return folder / "markupsafe-3.0.2"
 
 

@@ -49,7 +49,7 @@ def places_expanded(job: Job, scratch: Scratch, places: Places, files: Sequence[
 
 def _places_at_stake(job: Job, places: Places, files: Iterable[str], pinned: set[str]) -> set[str]:
     """Return the places in which a source was opened by a path that moves with them, and that no flag maps away."""
-    maps = re.findall(_PREFIX_MAP, "\0".join(job.words()).replace("\0", ","))
+    maps = re.findall(_PREFIX_MAP, ",".join(job.words()))
     leaves_a_place = any(places.spelt_in(os.fsencode(new)) for _, new in maps)
     mapped = set() if leaves_a_place else {old.rstrip("/") for old, _ in maps}
     suspects: set[str] = set()

@@ -21,7 +21,7 @@ _START = (
 _PACKAGES = os.path.realpath(f"{os.path.dirname(__file__)}/../../..")
 
 # Starts the watcher's command with an environment, in the folder and with the streams that the command is to have.
-Starter = Callable[[list[str], Mapping[str, str]], int]
+RunWatcher = Callable[[list[str], Mapping[str, str]], int]
 
 
 class Event(NamedTuple):
@@ -46,7 +46,7 @@ def watch(
     command: Sequence[str],
     environment: Mapping[str, str],
     scratch: str,
-    start: Starter,
+    start: RunWatcher,
     variables: Collection[str] = (),
 ) -> Trace:
     """Watch a command. After a WatchRefusedError, the caller must run it unwatched."""
@@ -81,7 +81,7 @@ def watch(
 
 
 def call(watcher: list[str], environment: Mapping[str, str]) -> int:
-    """The simplest Starter, which gives the command this process's folder and streams."""
+    """The simplest RunWatcher, which gives the command this process's folder and streams."""
     return subprocess.call(watcher, env=environment)
 
 
