@@ -4,7 +4,7 @@ BENCHMARKS ?= first_result numba_librosa first_hit bundles insert fetch_ahead ve
 TORCH ?= 2.13.0
 RUNTIMES := $(abspath $(VENV))/runtimes-$(TORCH)
 MINDSPORE := $(abspath $(VENV))/mindspore
-NATIVE := kernel_cache/runtime/launch/repeat_call.c
+NATIVE := kernel_cache/loader/launch/repeat_call.c
 BIN := $(abspath $(VENV))/bin
 # A machine with a GPU often has a torch that fits its driver, and no package index.
 HAS_TORCH := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("torch") or "")')

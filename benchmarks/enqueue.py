@@ -16,7 +16,7 @@ import tvm_ffi.cpp
 from machine import describe_machine
 
 from kernel_cache import KernelCache, KernelManager
-from kernel_cache.runtime.launch import repeats
+from kernel_cache.loader.launch import repeats
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.drivers import Double, cuda_include_folder, example_kernels

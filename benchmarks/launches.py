@@ -44,7 +44,7 @@ cl.enqueue_copy(queue, c, result)
 _OUR_IMPORTS = """
 from kernel_cache import KernelManager, get_device, read_manifest
 import kernel_cache.compiler.build, kernel_cache.compiler.toolchains.opencl, tomllib
-import kernel_cache.runtime.launch.calls, kernel_cache.runtime.devices.opencl
+import kernel_cache.loader.launch.calls, kernel_cache.loader.devices.opencl
 """
 _THEIR_IMPORTS = "import pyopencl.invoker, pyopencl.characterize"
 PROGRAMS = {

@@ -14,8 +14,8 @@ from kernel_cache.compiler import output
 from kernel_cache.compiler.batch import Options, Outcome, build_batch
 from kernel_cache.compiler.manifest import Amend, is_prebuilt, manifest_path, read_amended
 
+from .opening import open_cache
 from .output import complain, device_option, json_option, print_json, print_table, relay, say, with_progress
-from .targets import open_cache
 
 _FILE = click.Path(dir_okay=False, readable=False)
 _MOST_HITS_LISTED = 20

@@ -10,13 +10,13 @@ import click
 from kernel_cache import KernelCache
 from kernel_cache.errors import ArgumentError
 from kernel_cache.store.catalog.choice import Choice
-from kernel_cache.store.catalog.remote_place import RemotePlace
+from kernel_cache.store.catalog.remote_catalog import RemoteCatalog
 from kernel_cache.store.remotes.remote import DeletingRemote, ListableRemote
 from kernel_cache.store.remotes.url import RemoteUrl
 from kernel_cache.store.transfer.connections import connect
 
+from .opening import complete_name
 from .output import complain
-from .targets import complete_name
 
 names_argument = click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=complete_name)
 
@@ -61,13 +61,13 @@ remote_option = click.option(
 )
 
 
-def remote_places(cache: KernelCache, *, to_delete: bool = False) -> list[RemotePlace]:
+def remote_catalogs(cache: KernelCache, *, to_delete: bool = False) -> list[RemoteCatalog]:
     needed = (DeletingRemote, "deleted from") if to_delete else (ListableRemote, "listed")
     connections = connect(cache.tiers, *needed)
     if to_delete:
         for connection in connections:
             _refuse_empty_options(connection.url)
-    return list(map(RemotePlace, connections))
+    return list(map(RemoteCatalog, connections))
 
 
 def _refuse_empty_options(url: RemoteUrl) -> None:

@@ -2,7 +2,7 @@
 
 import click
 
-from kernel_cache.runtime.devices.registry import find_devices
+from kernel_cache.loader.devices.registry import find_devices
 
 from .output import json_option, print_json, print_table
 

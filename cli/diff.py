@@ -4,12 +4,12 @@ from functools import partial
 
 import click
 
+from kernel_cache.store.resolve import entries_at
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.targets import entries_at
 from kernel_cache.store.trees.compare import compare_trees
 
+from .opening import note_linked_folders
 from .output import complain, json_option, print_json, say, with_progress
-from .targets import note_linked_folders
 
 
 @click.command()

@@ -10,18 +10,18 @@ import click
 from kernel_cache import KernelCache
 from kernel_cache.errors import KernelCacheError
 from kernel_cache.pack.names import check_name
+from kernel_cache.store.catalog.catalog import Catalog, catalogs_of, layers_of
 from kernel_cache.store.catalog.choice import Choice
-from kernel_cache.store.catalog.place import Place, layers_of, places_of
 from kernel_cache.store.catalog.remote_upkeep import remove_from_remote
 from kernel_cache.store.remotes.remote import DeletingRemote
+from kernel_cache.store.resolve import entries_at
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.targets import entries_at
 from kernel_cache.store.transfer.copy import Importer
 
-from .choosing import filter_options, names_argument, note_unknown_operator, remote_option, remote_places
+from .choosing import filter_options, names_argument, note_unknown_operator, remote_catalogs, remote_option
+from .opening import note_linked_folders, open_cache
 from .output import as_problems, complain, dry_run_option, json_option, print_json, say, with_progress
 from .share import replace_option, report
-from .targets import note_linked_folders, open_cache
 
 
 @click.command()
@@ -100,7 +100,7 @@ def _remove_here(cache: KernelCache, choice: Choice, dry_run: bool, problems: di
     if not dry_run:
         cache.tiers.require_writable()
     removed = []
-    for name in _to_remove(choice, places_of(cache.tiers.settings)[:1], problems)[0]:
+    for name in _to_remove(choice, catalogs_of(cache.tiers.settings)[:1], problems)[0]:
         try:
             if dry_run or cache.remove(name):
                 removed.append(name)
@@ -110,19 +110,19 @@ def _remove_here(cache: KernelCache, choice: Choice, dry_run: bool, problems: di
 
 
 def _remove_from_remotes(cache: KernelCache, choice: Choice, dry_run: bool, problems: dict[str, str]) -> list[str]:
-    places = remote_places(cache, to_delete=True)
-    chosen = _to_remove(choice, places, problems)
-    for place, names in zip(places, chosen, strict=True):
+    catalogs = remote_catalogs(cache, to_delete=True)
+    chosen = _to_remove(choice, catalogs, problems)
+    for catalog, names in zip(catalogs, chosen, strict=True):
         if not dry_run:
-            remove_from_remote(place, names)
+            remove_from_remote(catalog, names)
     return sorted(set().union(*chosen))
 
 
-def _to_remove(choice: Choice, places: Sequence[Place], problems: dict[str, str]) -> list[list[str]]:
-    """Return the names to delete in each place. A filter cannot judge a damaged entry, so that is a problem."""
+def _to_remove(choice: Choice, catalogs: Sequence[Catalog], problems: dict[str, str]) -> list[list[str]]:
+    """Return the names to delete in each catalog. A filter cannot judge a damaged entry, so that is a problem."""
     chosen = []
-    for place, names in zip(places, choice.named_in(places, problems), strict=True):
-        summaries = list(choice.summaries(place, names))
+    for catalog, names in zip(catalogs, choice.named_in(catalogs, problems), strict=True):
+        summaries = list(choice.summaries(catalog, names))
         unknown = {each.name: each.problem for each in summaries if each.problem and choice.is_filtered}
         problems |= unknown
         chosen.append([each.name for each in summaries if each.name not in unknown])
@@ -132,9 +132,9 @@ def _to_remove(choice: Choice, places: Sequence[Place], problems: dict[str, str]
 def _note_other_copies(cache: KernelCache, removed: list[str], was_remote: bool) -> None:
     """A kernel is revoked only once no job can get it."""
     settings = cache.tiers.settings
-    for place in places_of(settings) if was_remote else layers_of(settings):
-        if any(place.summaries(removed, with_requests=False)):
-            complain(f"{place.label} still has a copy")
+    for catalog in catalogs_of(settings) if was_remote else layers_of(settings):
+        if any(catalog.summaries(removed, with_requests=False)):
+            complain(f"{catalog.label} still has a copy")
     if was_remote:
         for store in cache.tiers.remote.stores:
             if reason := store.connection.why_not(DeletingRemote):

@@ -13,10 +13,10 @@ from kernel_cache.compiler.manifest import DEFAULT_MANIFEST, manifest_path, read
 from kernel_cache.errors import ArgumentError, suggestion
 from kernel_cache.pack.info import read_info
 from kernel_cache.store.explain import Explanation
-from kernel_cache.store.targets import last_used, matching_names, no_such_entry
+from kernel_cache.store.resolve import last_used, matching_names, no_such_entry
 
+from .opening import open_cache
 from .output import device_option, json_option, print_json, say
-from .targets import open_cache
 
 _MOST_REASONS_SHOWN = 8
 

@@ -7,18 +7,18 @@ from typing import Any
 import click
 
 from kernel_cache.errors import ArgumentError
+from kernel_cache.store.catalog.catalog import Catalog, TreeCatalog, catalogs_of
 from kernel_cache.store.catalog.choice import Choice
-from kernel_cache.store.catalog.place import Place, TreePlace, places_of
 from kernel_cache.store.catalog.summary import Summary
+from kernel_cache.store.resolve import entries_at, is_a_path
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.targets import entries_at, is_a_path
 from kernel_cache.store.trees.listing import Listing
 from kernel_cache.units import format_moment, format_size
 
-from .choosing import filter_options, names_argument, note_unknown_operator, remote_option, remote_places
+from .choosing import filter_options, names_argument, note_unknown_operator, remote_catalogs, remote_option
+from .opening import note_linked_folders, open_cache
 from .output import complain, json_option, print_json, print_table, say
 from .show import describe_operator
-from .targets import note_linked_folders, open_cache
 
 _HISTORY = ("runtime", "version", "target", "built_at", "built_on")
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -50,35 +50,35 @@ def ls(
       kcache ls 'attention*' --runtime triton --soc sm_90
       kcache ls rank_0/kernel_meta --op conv2d --dtype float16
     """
-    places: list[Place]
+    catalogs: list[Catalog]
     maybe_path = None
     if remote is None and path and is_a_path(path):
         tree, only = entries_at(path, Settings(directory, {}))
-        places = [TreePlace(tree, None if only is None else Listing(only, [], [], {}))]
+        catalogs = [TreeCatalog(tree, None if only is None else Listing(only, [], [], {}))]
     else:
         if path:  # it is the first NAME, or else a mistyped path
             names = (path, *names)
         maybe_path, path = path, None
         if remote is None:
-            places = list(places_of(Settings(directory, {})))
+            catalogs = list(catalogs_of(Settings(directory, {})))
         else:
-            places = list(remote_places(open_cache(directory, remote=remote)))
+            catalogs = list(remote_catalogs(open_cache(directory, remote=remote)))
     choice, unmatched = Choice(names or None, time.time(), **filters), dict[str, str]()
-    named = choice.named_in(places, unmatched)
+    named = choice.named_in(catalogs, unmatched)
     if remote is None and maybe_path in unmatched:
         raise ArgumentError(f"{maybe_path}: no such file or directory, and {unmatched[maybe_path]}")
-    found: dict[Place, list[Summary]]
-    found = {place: list(choice.summaries(place, each)) for place, each in zip(places, named, strict=True)}
-    problems = [*_unlisted(places), *unmatched.values()]
+    found: dict[Catalog, list[Summary]]
+    found = {catalog: list(choice.summaries(catalog, each)) for catalog, each in zip(catalogs, named, strict=True)}
+    problems = [*_unlisted(catalogs), *unmatched.values()]
     problems += [each.problem for summaries in found.values() for each in summaries if each.problem]
     if choice.is_filtered:
-        found = {place: [each for each in summaries if not each.problem] for place, summaries in found.items()}
+        found = {catalog: [each for each in summaries if not each.problem] for catalog, summaries in found.items()}
     if as_json:
-        print_json([_row(place, each, choice.reads_operators) for place in places for each in found[place]])
+        print_json([_row(catalog, each, choice.reads_operators) for catalog in catalogs for each in found[catalog]])
     elif any(found.values()):
-        _print_places({place: summaries for place, summaries in found.items() if summaries}, len(places) > 1)
+        _print_catalogs({catalog: summaries for catalog, summaries in found.items() if summaries}, len(catalogs) > 1)
     elif not problems:
-        complain(f"there are no {'such ' if choice.is_filtered else ''}kernels in {path or places[0].label}")
+        complain(f"there are no {'such ' if choice.is_filtered else ''}kernels in {path or catalogs[0].label}")
     note_unknown_operator(choice)
     for problem in problems:
         complain(problem)
@@ -86,19 +86,19 @@ def ls(
         raise SystemExit(1)
 
 
-def _unlisted(places: Sequence[Place]) -> list[str]:
-    trees = [place for place in places if isinstance(place, TreePlace)]
-    for place in trees:
-        note_linked_folders(place.label, place.listing.strays)
-    return [reason for place in trees for reason in place.listing.unlisted.values()]
+def _unlisted(catalogs: Sequence[Catalog]) -> list[str]:
+    trees = [catalog for catalog in catalogs if isinstance(catalog, TreeCatalog)]
+    for catalog in trees:
+        note_linked_folders(catalog.label, catalog.listing.strays)
+    return [reason for catalog in trees for reason in catalog.listing.unlisted.values()]
 
 
-def _print_places(found: dict[Place, list[Summary]], has_headings: bool) -> None:
-    for number, (place, summaries) in enumerate(found.items()):
+def _print_catalogs(found: dict[Catalog, list[Summary]], has_headings: bool) -> None:
+    for number, (catalog, summaries) in enumerate(found.items()):
         if has_headings:
             if number:
                 say()
-            say(f"{place.label}:")
+            say(f"{catalog.label}:")
         if all(each.operators for each in summaries):
             for each in summaries:
                 say(each.name)
@@ -128,7 +128,7 @@ def _age(moment: float | None) -> str:
     return next((f"{seconds // length:.0f}{unit}" for unit, length in _AGE_UNITS if seconds >= length), "0s")
 
 
-def _row(place: Place, summary: Summary, with_operators: bool) -> dict[str, Any]:
+def _row(catalog: Catalog, summary: Summary, with_operators: bool) -> dict[str, Any]:
     info = summary.info
     used_at = summary.used_at and format_moment(summary.used_at)
     return {
@@ -143,6 +143,6 @@ def _row(place: Place, summary: Summary, with_operators: bool) -> dict[str, Any]
         **{fact: summary.history.get(fact) for fact in _HISTORY},
         "used_at": used_at,
         "total_size": summary.total_size,
-        "place": place.label,
+        "place": catalog.label,
         **({"operators": list(map(describe_operator, summary.operators))} if with_operators else {}),
     }

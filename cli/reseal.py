@@ -5,8 +5,8 @@ import os
 import click
 
 from kernel_cache.store.reseal import Originals, reseal as reseal_path
+from kernel_cache.store.resolve import require_path
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.targets import require_path
 
 from .output import as_problems, complain, json_option, print_json, say
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from kernel_cache import KernelManager
 from kernel_cache.errors import ArgumentError
-from kernel_cache.store.targets import find_pack
+from kernel_cache.store.resolve import find_pack
 
+from .opening import complete_name, open_cache
 from .output import complain, count, json_option, print_json, print_table, say
 from .run_inputs import gather_inputs
-from .targets import complete_name, open_cache
 
 _VALUES_SHOWN = 4
 _DEVICES = {"opencl": "opencl", "cuda": "cuda", "aicore": "ascend"}

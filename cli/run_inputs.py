@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from kernel_cache.errors import ArgumentError, brief, explain_os_error, suggestion
+from kernel_cache.loader.host_arrays import Array, numpy_dtype
 from kernel_cache.pack.argument import Argument
 from kernel_cache.pack.dtypes import INTEGER_RANGES
 from kernel_cache.pack.signature import Signature
 from kernel_cache.pack.sizes import learn
 from kernel_cache.pack.value_types import ValueType, parse_value_type
-from kernel_cache.runtime.host_arrays import Array, numpy_dtype
 from kernel_cache.units import parse_switch
 
 

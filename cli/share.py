@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from kernel_cache.errors import ArgumentError
-from kernel_cache.store.targets import refuse_url, require_path
+from kernel_cache.store.resolve import refuse_url, require_path
 from kernel_cache.store.transfer.copy import Transfer
 from kernel_cache.units import format_size
 
 from .choosing import filter_options, names_argument, read_remote, refuse_empty
+from .opening import open_cache
 from .output import as_problems, complain, count, json_option, print_json, say, with_progress
-from .targets import open_cache
 
 _remote = click.option(
     "--remote", metavar="URL", callback=read_remote, help="Default: $KCACHE_REMOTE, which keeps a password out of ps."

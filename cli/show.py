@@ -14,15 +14,15 @@ from kernel_cache.pack.operator import Operator
 from kernel_cache.pack.tensors import tensors_of
 from kernel_cache.store.catalog.summary import history_of
 from kernel_cache.store.formats.signatures import signers_of
+from kernel_cache.store.resolve import find_pack, find_remote_pack
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.targets import find_pack, find_remote_pack
 from kernel_cache.store.transfer.connections import connect
 from kernel_cache.store.trees.selection import summarise
 from kernel_cache.units import format_size
 
 from .choosing import remote_option
+from .opening import complete_name, open_cache
 from .output import complain, json_option, print_json, print_table, say
-from .targets import complete_name, open_cache
 
 _MOST_ENTRIES_SHOWN = 12
 _SIZE_FIELDS = ("grid", "block", "global_size", "local_size")

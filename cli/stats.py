@@ -11,9 +11,9 @@ from kernel_cache.store.settings import Settings
 from kernel_cache.store.stats import EVENTS
 from kernel_cache.units import format_duration, format_size
 
-from .choosing import remote_option, remote_places
+from .choosing import remote_catalogs, remote_option
+from .opening import open_cache
 from .output import count, json_option, print_json, print_table, say
-from .targets import open_cache
 
 _Metric = tuple[str, str, Any]  # its name, its meaning, and its value or its values by label
 
@@ -43,7 +43,7 @@ def stats(directory: str | None, remote: str | None, as_json: bool, prometheus: 
     elif zero:
         raise click.UsageError("a remote has no counters for --zero")
     else:
-        report = remote_stats(remote_places(open_cache(directory, remote=remote)))
+        report = remote_stats(remote_catalogs(open_cache(directory, remote=remote)))
         rows, lines = _remote_rows(report), _prometheus_lines("remote", report, _remote_metrics(report))
     if as_json:
         print_json(report)
@@ -105,8 +105,8 @@ def _metrics(report: Mapping[str, Any]) -> list[_Metric]:
     ]
 
 
-def _prometheus_lines(place: str, report: Mapping[str, Any], metrics: list[_Metric]) -> Iterator[str]:
-    path = printable(report[place]).replace("\\", "\\\\").replace('"', '\\"')
+def _prometheus_lines(catalog: str, report: Mapping[str, Any], metrics: list[_Metric]) -> Iterator[str]:
+    path = printable(report[catalog]).replace("\\", "\\\\").replace('"', '\\"')
     for name, meaning, value in metrics:
         if value is not None:
             yield f"# HELP kcache_{name} {meaning}"
@@ -114,4 +114,4 @@ def _prometheus_lines(place: str, report: Mapping[str, Any], metrics: list[_Metr
             is_counter = name.endswith("_total") and name != "saved_seconds_total"
             yield f"# TYPE kcache_{name} {'counter' if is_counter else 'gauge'}"
             for labels, number in value.items() if isinstance(value, dict) else [("", value)]:
-                yield f'kcache_{name}{{{place}="{path}"{labels}}} {number}'
+                yield f'kcache_{name}{{{catalog}="{path}"{labels}}} {number}'

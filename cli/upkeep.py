@@ -5,15 +5,15 @@ from typing import Any
 
 import click
 
+from kernel_cache.store.catalog.catalog import catalogs_of
 from kernel_cache.store.catalog.choice import Choice
-from kernel_cache.store.catalog.place import places_of
 from kernel_cache.store.catalog.remote_upkeep import prune_remote
 from kernel_cache.store.local.prune import Pruned, PruneRules
 from kernel_cache.units import format_size
 
-from .choosing import filter_options, names_argument, note_unknown_operator, remote_option, remote_places
+from .choosing import filter_options, names_argument, note_unknown_operator, remote_catalogs, remote_option
+from .opening import open_cache
 from .output import as_problems, complain, count, dry_run_option, json_option, print_json, say
-from .targets import open_cache
 
 _force_option = click.option("--force", is_flag=True, help="Also delete kernels that kcache did not write.")
 
@@ -57,13 +57,13 @@ def prune(directory: str | None, /, names: tuple[str, ...], remote: str | None, 
             raise click.UsageError("a remote has no limits of its own, so give a rule such as --max-age 30d")
     cache = open_cache(directory, must_exist=remote is None, remote=remote)
     if remote is None:
-        among = choice.among(places_of(cache.tiers.settings)[:1])[0].names if is_chosen else None
+        among = choice.among(catalogs_of(cache.tiers.settings)[:1])[0].names if is_chosen else None
         result = cache.prune(**rules, **manner, among=among)
     else:
-        result, places = Pruned(), remote_places(cache, to_delete=True)
-        for place, chosen in zip(places, choice.among(places), strict=True):
+        result, catalogs = Pruned(), remote_catalogs(cache, to_delete=True)
+        for catalog, chosen in zip(catalogs, choice.among(catalogs), strict=True):
             parsed = PruneRules.parse(**rules, **manner, among=chosen.names if is_chosen else None)
-            pruned = prune_remote(place, parsed, time.time())
+            pruned = prune_remote(catalog, parsed, time.time())
             result.removed += pruned.removed
             result.bytes += pruned.bytes
     note_unknown_operator(choice)

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 import click
 
 from kernel_cache.store.catalog.choice import Choice
-from kernel_cache.store.catalog.remote_place import RemotePlace
+from kernel_cache.store.catalog.remote_catalog import RemoteCatalog
 from kernel_cache.store.catalog.remote_upkeep import judge_remote
+from kernel_cache.store.resolve import entries_at, refuse_url
 from kernel_cache.store.settings import Settings, trust_of
-from kernel_cache.store.targets import entries_at, refuse_url
 from kernel_cache.store.trees.listing import Listing
 from kernel_cache.store.trees.parallel import judge_all
 from kernel_cache.store.trees.scan import Status, Verdict, judge, with_other_files
 from kernel_cache.units import format_size
 
-from .choosing import remote_option, remote_places
+from .choosing import remote_catalogs, remote_option
+from .opening import cache_path, note_linked_folders, open_cache
 from .output import complain, count, json_option, print_json, say, with_progress
-from .targets import cache_path, note_linked_folders, open_cache
 
 if TYPE_CHECKING:
     from kernel_cache.store.formats.signing import Trust
@@ -48,9 +48,9 @@ def verify(
     """
     trust = trust_of(None)
     if remote is not None:
-        places = remote_places(open_cache(directory, remote=remote))
-        judged = _on_remotes(places, paths, trust)
-        paths = tuple(place.label for place in places)
+        catalogs = remote_catalogs(open_cache(directory, remote=remote))
+        judged = _on_remotes(catalogs, paths, trust)
+        paths = tuple(catalog.label for catalog in catalogs)
     else:
         if not paths:
             root = cache_path(directory)
@@ -106,8 +106,8 @@ def _in_trees(
 
 
 def _on_remotes(
-    places: Sequence[RemotePlace], patterns: Sequence[str], trust: "Trust | None"
+    catalogs: Sequence[RemoteCatalog], patterns: Sequence[str], trust: "Trust | None"
 ) -> Iterator[tuple[str, Verdict]]:
-    for place, names in zip(places, Choice(patterns or None, 0).named_in(places), strict=True):
-        for verdict in with_progress(judge_remote(place, names, trust), len(names), "verifying"):
-            yield f"{place.label}/", verdict
+    for catalog, names in zip(catalogs, Choice(patterns or None, 0).named_in(catalogs), strict=True):
+        for verdict in with_progress(judge_remote(catalog, names, trust), len(names), "verifying"):
+            yield f"{catalog.label}/", verdict

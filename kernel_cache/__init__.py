@@ -27,6 +27,14 @@ if TYPE_CHECKING:
     from kernel_cache.integrations.hooks.included_files import included_files as included_files
     from kernel_cache.integrations.hooks.runtime_cache import RuntimeCache as RuntimeCache
     from kernel_cache.integrations.hooks.runtime_hook import RuntimeHook as RuntimeHook
+    from kernel_cache.loader.context import DeviceContext as DeviceContext, DeviceContextKey as DeviceContextKey
+    from kernel_cache.loader.device_array import DeviceArray as DeviceArray
+    from kernel_cache.loader.devices.registry import get_device as get_device
+    from kernel_cache.loader.launch.kernel_mod import KernelMod as KernelMod
+    from kernel_cache.loader.launch.launch_kernel import LaunchKernel as LaunchKernel
+    from kernel_cache.loader.launch_options import LaunchOptions as LaunchOptions
+    from kernel_cache.loader.memory import Address as Address
+    from kernel_cache.loader.stub import Stub as Stub
     from kernel_cache.manager import KernelManager as KernelManager
     from kernel_cache.pack.enums import (
         Dialect as Dialect,
@@ -37,14 +45,6 @@ if TYPE_CHECKING:
     )
     from kernel_cache.pack.json_info import KernelJsonInfo as KernelJsonInfo
     from kernel_cache.pack.pack import KernelPack as KernelPack
-    from kernel_cache.runtime.context import DeviceContext as DeviceContext, DeviceContextKey as DeviceContextKey
-    from kernel_cache.runtime.device_array import DeviceArray as DeviceArray
-    from kernel_cache.runtime.devices.registry import get_device as get_device
-    from kernel_cache.runtime.launch.kernel_mod import KernelMod as KernelMod
-    from kernel_cache.runtime.launch.launch_kernel import LaunchKernel as LaunchKernel
-    from kernel_cache.runtime.launch_options import LaunchOptions as LaunchOptions
-    from kernel_cache.runtime.memory import Address as Address
-    from kernel_cache.runtime.stub import Stub as Stub
     from kernel_cache.source.kernel import Kernel as Kernel
     from kernel_cache.source.operands import (
         KernelArgument as KernelArgument,
@@ -84,14 +84,14 @@ _EXPORTS = {
     "pack.enums": "Dialect FusionType KernelType OpPattern Processor",
     "pack.json_info": "KernelJsonInfo",
     "pack.pack": "KernelPack",
-    "runtime.context": "DeviceContext DeviceContextKey",
-    "runtime.device_array": "DeviceArray",
-    "runtime.devices.registry": "get_device",
-    "runtime.launch.kernel_mod": "KernelMod",
-    "runtime.launch.launch_kernel": "LaunchKernel",
-    "runtime.launch_options": "LaunchOptions",
-    "runtime.memory": "Address",
-    "runtime.stub": "Stub",
+    "loader.context": "DeviceContext DeviceContextKey",
+    "loader.device_array": "DeviceArray",
+    "loader.devices.registry": "get_device",
+    "loader.launch.kernel_mod": "KernelMod",
+    "loader.launch.launch_kernel": "LaunchKernel",
+    "loader.launch_options": "LaunchOptions",
+    "loader.memory": "Address",
+    "loader.stub": "Stub",
     "source.kernel": "Kernel",
     "source.operands": "KernelArgument ScalarOperand TensorOperand TileOperand",
     "store.cache": "KernelCache",

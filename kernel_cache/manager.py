@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from kernel_cache.closing import Closing
 from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, blaming, printable
+from kernel_cache.loader.context import DeviceContext, DeviceContextKey
+from kernel_cache.loader.devices.registry import get_device
+from kernel_cache.loader.launch.kernel_mod import KernelMod
+from kernel_cache.loader.stub import Module, Stub
 from kernel_cache.log import logger
 from kernel_cache.pack.json_info import EntryPoint
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.runtime.context import DeviceContext, DeviceContextKey
-from kernel_cache.runtime.devices.registry import get_device
-from kernel_cache.runtime.launch.kernel_mod import KernelMod
-from kernel_cache.runtime.stub import Module, Stub
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.store.cache import KernelCache
 

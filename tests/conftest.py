@@ -81,7 +81,7 @@ def either_way(request):
 
 @pytest.fixture(params=["native", "python"])
 def with_and_without_c(request, monkeypatch, unavailable):
-    from kernel_cache.runtime.launch import repeats
+    from kernel_cache.loader.launch import repeats
 
     if request.param == "python":
         monkeypatch.setattr(repeats, "native", None)

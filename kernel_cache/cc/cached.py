@@ -34,16 +34,16 @@ def run_cached(command_line: list[str], runtime: str, environment: dict[bytes, b
             raise
         except UncacheableError as reason:
             if LOG_VARIABLE in os.environ:  # not a warning: a configure script takes any word on stderr for a failure
-                logger().info("kcache: %s: is not cached, because %s", look and look.job.name, reason)
+                logger().info("kcache: %s: is not cached, because %s", look and look.invocation.name, reason)
         except KernelCacheError as error:
-            if look is None or not look.job.status:
+            if look is None or not look.invocation.status:
                 cache.report(error, "the command is not cached")
         except OSError:
             pass  # if an output cannot be written, the compiler is about to say so in its own words
-        if look is None or look.job.status is None:
+        if look is None or look.invocation.status is None:
             cache.count_passing()
             return None
-        return look.job.status
+        return look.invocation.status
 
 
 def _restore(look: Look) -> Build | None:
@@ -54,13 +54,13 @@ def _restore(look: Look) -> Build | None:
 
 
 def _fetch_or_compile(look: Look) -> Build:
-    if not look.job.can_restore_outputs():
+    if not look.invocation.can_restore_outputs():
         raise UncacheableError("its output is not a plain file")
     look.cache.wait_for_fetching(look.base)
     try:
-        build = look.builder.get_or_compile(look.job, look.base)
+        build = look.builder.get_or_compile(look.invocation, look.base)
     finally:
-        look.job.put_back_outputs()
+        look.invocation.put_back_outputs()
     if build.uncached:
         raise UncacheableError(build.uncached)
     if not build.compiled:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from kernel_cache.cc.arguments import Arguments
-from kernel_cache.cc.job import CommandJob
+from kernel_cache.cc.invocation import CommandInvocation
 from kernel_cache.compiler.batch import Outcome
 from kernel_cache.compiler.build import Builder, base_key
 from kernel_cache.compiler.explain import explain_outcome
@@ -19,7 +19,7 @@ def explain_command(command: Sequence[str], cache: KernelCache) -> Explanation:
     if reason := arguments.why_not_a_build():
         return Explanation(os.path.basename(compiler), False, None, [f"it is never cached, because {reason}"])
     with Builder(cache) as builder:
-        job = CommandJob(compiler, arguments, builder.host)
-        base = base_key(job)
-        build = builder.find(job, base, only_look=True)
-        return explain_outcome(builder, Outcome(job.name, None, job=job, base=base, build=build))
+        invocation = CommandInvocation(compiler, arguments, builder.host)
+        base = base_key(invocation)
+        build = builder.find(invocation, base, only_look=True)
+        return explain_outcome(builder, Outcome(invocation.name, None, invocation=invocation, base=base, build=build))

@@ -70,10 +70,10 @@ class _Issuer:
         # The job's folder says only where to count, and is another in each job.
         names = sorted(set(map(os.fsencode, notes.variables - {RUN_VARIABLE})))
         digest = answers.digest_of_variables(names, notes.has_listed_variables, self._environment)
-        is_in_directory = not pack.source.is_foreign
+        is_in_directory = not pack.source.is_from_elsewhere
         counted = {
             "name": pack.name,
-            "runtime": self._look.job.runtime,
+            "runtime": self._look.invocation.runtime,
             "use": self._look.cache.use_of(self._look.base, pack),
             "tier": DIRECTORY if is_in_directory else LAYER,
             "build_ms": pack.build_ms,

@@ -3,7 +3,7 @@
 import os
 
 from kernel_cache.cc.command import Command
-from kernel_cache.cc.job import CommandJob
+from kernel_cache.cc.invocation import CommandInvocation
 from kernel_cache.cc.noting import Notes, noting
 from kernel_cache.cc.outputs import Restoration, restoration_of
 from kernel_cache.compiler.build import Build, Builder, base_key
@@ -20,7 +20,7 @@ def open_cache(notes: Notes) -> CommandCache:
 
 
 class Look:
-    """A command's job and key, and the `build` that this host has for it. It counts nothing and writes nothing.
+    """A command's invocation and key, and the `build` that this host has for it. It counts nothing and writes nothing.
 
     It starts from the command line, and the cache must come from `open_cache`, so that the notes lack nothing.
     """
@@ -33,11 +33,11 @@ class Look:
             if command.compiler is None or command.is_inside_a_build or command.why_not_cached():
                 raise UncacheableError("its compiler or a response file has just changed")
             self.builder = Builder(cache)
-            self.job = CommandJob(command.compiler, command.arguments, self.builder.host, command.runtime)
-            self.base = base_key(self.job)
-            self.build = self.builder.find_uncounted(self.job, self.base)
+            self.invocation = CommandInvocation(command.compiler, command.arguments, self.builder.host, command.runtime)
+            self.base = base_key(self.invocation)
+            self.build = self.builder.find_uncounted(self.invocation, self.base)
             if self.build is not None:
                 self.restoration = self.restoration_of(self.build)
 
     def restoration_of(self, build: Build) -> Restoration:
-        return restoration_of(build.pack, self.job.places, self.job.free_names)
+        return restoration_of(build.pack, self.invocation.movable, self.invocation.free_names)

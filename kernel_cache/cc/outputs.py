@@ -1,8 +1,9 @@
 """A command's files and messages as one pack, and back.
 
-The first file is the pack's binary. The JSON's `outputs` has each file's name from `places.py`, in order. A depfile
-and the messages are stored with placeholders for places, so that another checkout gets its own paths in them. If the
-command's names shaped nothing, the files are named `$OUTPUT` and `$DEPFILE`, and the depfile lacks its target.
+The first file is the pack's binary. The JSON's `outputs` has each file's name from `MovableFolders`, in order. A
+depfile and the messages are stored with placeholders for folders, so that another checkout gets its own paths in
+them. If the command's names shaped nothing, the files are named `$OUTPUT` and `$DEPFILE`, and the depfile lacks its
+target.
 """
 
 import os
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from kernel_cache.cc.names import Names
 from kernel_cache.cc.restore import show, write_output
 from kernel_cache.cc.wrapping import wrapped
-from kernel_cache.compiler.dependencies.places import ROOT, Places
+from kernel_cache.compiler.dependencies.movable_folders import ROOT, MovableFolders
 from kernel_cache.compiler.depfile import escape_path
 from kernel_cache.pack.names import FILES_SUFFIX
 from kernel_cache.pack.pack import KernelPack
@@ -51,16 +52,16 @@ class Restoration(NamedTuple):
             show(stream, text)
 
 
-def restoration_of(pack: KernelPack, places: Places, names: Names | None) -> Restoration:
+def restoration_of(pack: KernelPack, movable: MovableFolders, names: Names | None) -> Restoration:
     base = (pack.path or "").removesuffix(".json")
     free = {} if names is None else {OUTPUT: names.output, DEPFILE: names.depfile}
     files = []
     for number, described in enumerate(pack.metadata["outputs"]):
         label, given = f"output{number}", free.get(described["name"])
-        path = places.path_of(described["name"]) if given is None else os.path.join(places.path_of(ROOT), given)
+        path = movable.path_of(described["name"]) if given is None else os.path.join(movable.path_of(ROOT), given)
         data = pack.files[label] if number else pack.binary
         if described["depfile"]:
-            text = places.reveal(os.fsdecode(data), escape_path)
+            text = movable.reveal(os.fsdecode(data), escape_path)
             if names is not None and given is not None:
                 text = f"{names.target}{text}"
             if "layout" in described:
@@ -70,4 +71,4 @@ def restoration_of(pack: KernelPack, places: Places, names: Names | None) -> Res
             stored_at = f"{base}{FILES_SUFFIX}/{label}" if number else base + pack.suffix
             files.append(OutputFile(path, data, described["executable"], False, stored_at))
     texts = {number: os.fsdecode(pack.files[stream]) for stream, number in MESSAGES.items() if stream in pack.files}
-    return Restoration(files, [(number, os.fsencode(places.reveal(text))) for number, text in texts.items()])
+    return Restoration(files, [(number, os.fsencode(movable.reveal(text))) for number, text in texts.items()])

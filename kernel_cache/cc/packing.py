@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from kernel_cache.cc.names import Names
 from kernel_cache.cc.outputs import DEPFILE, MESSAGES, OUTPUT, OutputFile
 from kernel_cache.cc.wrapping import layout_of
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.dependencies.reads import Reads
 from kernel_cache.compiler.depfile import escape_path, parse_depfile
-from kernel_cache.compiler.job import Output
+from kernel_cache.compiler.invocation import Output
 from kernel_cache.compiler.recording.contents import is_opaque
 from kernel_cache.errors import DamagedError, UncacheableError
 from kernel_cache.pack.assemble import assemble
@@ -45,14 +45,14 @@ def pack_outputs(
     label: str,
     files: Sequence[OutputFile],
     messages: Sequence[bytes],
-    places: Places,
+    movable: MovableFolders,
     free_names: Names | None,
     family: str | None,
 ) -> Output:
     """`free_names` are the command's, if they shaped nothing."""
     described, contents, pinned = [], [], set()
     for number, file in enumerate(files):
-        name = places.names_of(file.path)[0] if free_names is None else (OUTPUT, DEPFILE)[number]
+        name = movable.names_of(file.path)[0] if free_names is None else (OUTPUT, DEPFILE)[number]
         described.append({"name": name, "executable": file.is_executable, "depfile": file.is_depfile})
         if not file.is_depfile:
             contents.append(file.data)
@@ -62,14 +62,14 @@ def pack_outputs(
             described[-1]["layout"] = layout
         if free_names is not None:
             text = text.removeprefix(free_names.target or "")
-        contents.append(os.fsencode(places.hide(text, escape_path)))
+        contents.append(os.fsencode(movable.hide(text, escape_path)))
         # A file near a place and outside it has a second name, and its path no placeholder.
-        pinned |= _places_near(_prerequisites(file.data), places)
-        pinned |= places.spelt_in(contents[-1])
+        pinned |= _places_near(_prerequisites(file.data), movable)
+        pinned |= movable.spelt_in(contents[-1])
     extra = {f"output{number}": data for number, data in enumerate(contents) if number}
     for stream, data in zip(MESSAGES, messages, strict=True):
         if data:
-            extra[stream] = os.fsencode(places.hide(os.fsdecode(data)))
+            extra[stream] = os.fsencode(movable.hide(os.fsdecode(data)))
     suffix = os.path.splitext(files[0].path)[1]
     # `KernelPack.create` would first load all that knows the dialects of kernel JSON.
     pack = pack_of(assemble(label, contents[0], suffix if is_suffix(suffix) else ".bin", {"outputs": described}, extra))
@@ -83,6 +83,6 @@ def _prerequisites(data: bytes) -> list[str]:
     return listed if all(map(os.path.exists, listed)) else []
 
 
-def _places_near(paths: Sequence[str], places: Places) -> set[str]:
-    further_names = (places.names_of(path)[1:] for path in paths if path.startswith("/"))
-    return {places.place_of(name) for names in further_names for name in names if ".." in name.split("/")}
+def _places_near(paths: Sequence[str], movable: MovableFolders) -> set[str]:
+    further_names = (movable.names_of(path)[1:] for path in paths if path.startswith("/"))
+    return {movable.place_of(name) for names in further_names for name in names if ".." in name.split("/")}

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kernel_cache.compiler.build import Build, Builder, base_key
-from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.invocation import Invocation
 from kernel_cache.compiler.toolchains import toolchain_for
 from kernel_cache.errors import ArgumentError, CompileError, KernelCacheError
 from kernel_cache.interrupts import cancel_with
@@ -31,7 +31,7 @@ class Outcome:
     name: str
     kernel: Kernel | None
     is_linked: bool = False
-    job: Job | None = field(default=None, repr=False)
+    invocation: Invocation | None = field(default=None, repr=False)
     base: KernelKey | None = None
     build: Build | None = None
     error: str | None = None
@@ -55,7 +55,7 @@ class Options(NamedTuple):
     def builder(self, cache: KernelCache) -> Builder:
         if self.device is None:
             return Builder(cache)
-        from kernel_cache.runtime.devices.registry import get_device  # noqa: PLC0415 (most builds need no device)
+        from kernel_cache.loader.devices.registry import get_device  # noqa: PLC0415 (most builds need no device)
 
         return Builder(cache, get_device(self.device))
 
@@ -82,11 +82,11 @@ def look_up(builder: Builder, kernels: Sequence[Kernel], options: Options, as_ob
     outcomes = []
     for kernel in map(builder.host.prepared, kernels):
         outcomes.append(outcome := Outcome(kernel.name, kernel, as_objects and kernel.processor is Processor.CPU))
-        _plan(builder, outcome, partial(_job, builder, kernel, outcome.is_linked), options)
+        _plan(builder, outcome, partial(_invocation, builder, kernel, outcome.is_linked), options)
     return outcomes
 
 
-def _job(builder: Builder, kernel: Kernel, as_object: bool) -> Job:
+def _invocation(builder: Builder, kernel: Kernel, as_object: bool) -> Invocation:
     if not as_object:
         return toolchain_for(kernel, builder.host)
     from kernel_cache.compiler.toolchains.cc import CcToolchain  # noqa: PLC0415 (a build imports only its toolchains)
@@ -94,12 +94,12 @@ def _job(builder: Builder, kernel: Kernel, as_object: bool) -> Job:
     return CcToolchain(kernel, builder.host, as_object=True)
 
 
-def _plan(builder: Builder, outcome: Outcome, make_job: Callable[[], Job], options: Options) -> None:
+def _plan(builder: Builder, outcome: Outcome, make_job: Callable[[], Invocation], options: Options) -> None:
     try:
-        outcome.job = job = make_job()
-        outcome.base = base_key(job)
+        outcome.invocation = invocation = make_job()
+        outcome.base = base_key(invocation)
         if not options.force:  # a build asks the remote later, and in parallel
-            outcome.build = builder.find(job, outcome.base, only_look=options.check)
+            outcome.build = builder.find(invocation, outcome.base, only_look=options.check)
     except KernelCacheError as error:
         outcome.error = str(error)
 
@@ -108,11 +108,11 @@ def _compile(builder: Builder, companions: list[Outcome], options: Options) -> l
     """Build kernels that share a source and options, one after another, so that the first compiles for them all."""
     error_in_source = None
     for outcome in companions:
-        assert outcome.job is not None and outcome.base is not None
+        assert outcome.invocation is not None and outcome.base is not None
         try:
             if error_in_source is not None:
                 raise error_in_source
-            outcome.build = builder.get_or_compile(outcome.job, outcome.base, force=options.force)
+            outcome.build = builder.get_or_compile(outcome.invocation, outcome.base, force=options.force)
         except KernelCacheError as error:
             outcome.error = str(error)
             error_in_source = error if type(error) is CompileError else None
@@ -138,13 +138,13 @@ def _compile_all(builder: Builder, missing: list[Outcome], options: Options) -> 
 
 
 def _link(builder: Builder, name: str, outcomes: list[Outcome], options: Options) -> Outcome:
-    from kernel_cache.compiler.toolchains.linker import LinkJob  # noqa: PLC0415 (most builds link nothing)
+    from kernel_cache.compiler.toolchains.linker import LinkInvocation  # noqa: PLC0415 (most builds link nothing)
 
     outcome = Outcome(name, None)
     linked = [each for each in outcomes if each.is_linked]
     parts = [(each.kernel, each.build.pack) for each in linked if each.kernel and each.build]
     if len(parts) == len(linked):
-        _plan(builder, outcome, lambda: LinkJob(name, parts, builder.host), options)
+        _plan(builder, outcome, lambda: LinkInvocation(name, parts, builder.host), options)
         if outcome.status == "missing" and not options.check:
             _compile(builder, [outcome], options)
     elif any(each.error for each in linked):

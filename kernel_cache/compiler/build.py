@@ -1,4 +1,4 @@
-"""Getting a job's result from the cache without starting a process, or else from its compiler.
+"""Getting an invocation's result from the cache without starting a process, or else from its compiler.
 
 What a compiler reads is known only afterwards, so there are two keys:
   1. the base key, of the source, flags, compiler and target, names a dependency record;
@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernel_cache.closing import Closing
 from kernel_cache.compiler import sharing
-from kernel_cache.compiler.changes import change_of_job, changes_since
+from kernel_cache.compiler.changes import change_of_invocation, changes_since
 from kernel_cache.compiler.dependencies import check
-from kernel_cache.compiler.dependencies.places import Given
+from kernel_cache.compiler.dependencies.movable_folders import Given
 from kernel_cache.compiler.dependencies.reads import InputChangedError
 from kernel_cache.compiler.hashes import FileHashes
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.job import RECIPE, Job, Output
+from kernel_cache.compiler.invocation import RECIPE, Invocation, Output
 from kernel_cache.compiler.recording import plan
 from kernel_cache.compiler.scratch import open_scratch
 from kernel_cache.errors import UncacheableError
@@ -32,7 +32,7 @@ from kernel_cache.store.outcomes import Hit
 from kernel_cache.store.source_builds import SourceQuery
 
 if TYPE_CHECKING:
-    from kernel_cache.runtime.context import DeviceContext
+    from kernel_cache.loader.context import DeviceContext
     from kernel_cache.source.kernel import Kernel
     from kernel_cache.store.explain import Explainer, Explanation
 
@@ -68,63 +68,63 @@ class Builder(Closing):
     def close(self) -> None:
         self.host.hashes.save()
 
-    def find(self, job: Job, base: KernelKey, *, only_look: bool = False) -> Build | None:
+    def find(self, invocation: Invocation, base: KernelKey, *, only_look: bool = False) -> Build | None:
         """Return this host's build. With `only_look`, the remote's will do too, and a hit leaves no trace."""
-        for key in (base, *_keys_of_release_1(job)):
-            query = self._query(job, key)
+        for key in (base, *_keys_of_release_1(invocation)):
+            query = self._query(invocation, key)
             if pack := self.tiers.peek(query) if only_look else self.tiers.find(query):
                 return Build(pack, False, query.groups)
         return None
 
-    def find_uncounted(self, job: Job, base: KernelKey) -> Build | None:
+    def find_uncounted(self, invocation: Invocation, base: KernelKey) -> Build | None:
         """Return this host's build, and leave it to the caller to count the hit."""
-        query = self._query(job, base)
+        query = self._query(invocation, base)
         found = query.find_local(self.tiers.lookup)
         if not isinstance(found, Hit):
             return None
         return Build(found.pack, False, query.groups, count_hit=partial(self.tiers.count_hit, query, found))
 
-    def get_or_compile(self, job: Job, base: KernelKey, *, force: bool = False) -> Build:
+    def get_or_compile(self, invocation: Invocation, base: KernelKey, *, force: bool = False) -> Build:
         """Compile, unless another process or host has done so. With `force`, replace what is cached."""
-        for key in () if force else _keys_of_release_1(job):
-            query = self._query(job, key)
+        for key in () if force else _keys_of_release_1(invocation):
+            query = self._query(invocation, key)
             if self.tiers.peek(query) and (pack := self.tiers.search(query)):
                 return Build(pack, False, query.groups)
-        query = self._query(job, base)
+        query = self._query(invocation, base)
         with self.tiers.reserve(query, replace=force) as reservation:
             if reservation.pack:
                 return Build(reservation.pack, False, query.groups)
-            if shared := self._share(job, base, query, force):
+            if shared := self._share(invocation, base, query, force):
                 if shared.uncached or shared.donor is None:
                     return shared
                 return shared._replace(pack=reservation.store_shared(shared.pack, shared.donor))
             try:
-                build = self._compile(job, base, query, job.may_run_again)
-            except UncacheableError:  # from a job whose compiler has written its outputs where they belong
+                build = self._compile(invocation, base, query, invocation.may_run_again)
+            except UncacheableError:  # from an invocation whose compiler has written its outputs where they belong
                 reservation.skip()
                 raise
             if build.uncached:
                 reservation.skip()
             else:
                 build = Build(reservation.store(build.pack), True, build.groups)
-                sharing.remember_donor(job, base)
-        if settings := sharing.settings_of(job, base):
+                sharing.remember_donor(invocation, base)
+        if settings := sharing.settings_of(invocation, base):
             self._donors[settings] = build
         return build
 
-    def _share(self, job: Job, base: KernelKey, query: SourceQuery, force: bool) -> Build | None:
-        """Return the job's pack, made of a donor's binary. With `force`, only one that was just compiled will do."""
-        if (settings := sharing.settings_of(job, base)) is None:
+    def _share(self, invocation: Invocation, base: KernelKey, query: SourceQuery, force: bool) -> Build | None:
+        """Return the pack, made of a donor's binary. With `force`, only one that was just compiled will do."""
+        if (settings := sharing.settings_of(invocation, base)) is None:
             return None
         recent = [self._donors[settings]] if settings in self._donors else []
-        cached = () if force else (self.find_uncounted(job, key) for key in sharing.donor_keys(job, base))
+        cached = () if force else (self.find_uncounted(invocation, key) for key in sharing.donor_keys(invocation, base))
         tried = set()
         for donor in filter(None, chain(recent, cached)):
             if donor.pack.sha256 in tried or self.tiers.lookup.is_binary_refused(donor.pack.sha256):
                 continue
             tried.add(donor.pack.sha256)
-            with open_scratch(job.name, job.root) as scratch:
-                pack = job.adopt(scratch, donor.pack)
+            with open_scratch(invocation.name, invocation.root) as scratch:
+                pack = invocation.adopt(scratch, donor.pack)
             if pack is not None:
                 pack = _with_warnings(pack, donor.warnings).sealed(compiler=donor.pack.member.get("compiler"))
                 query.set_built(base, _entry_key(base, pack, donor.groups), donor.groups)
@@ -132,57 +132,57 @@ class Builder(Closing):
                 return donor._replace(pack=pack, compiled=True, donor=donor.pack)
         return None
 
-    def _query(self, job: Job, base: KernelKey) -> SourceQuery:
+    def _query(self, invocation: Invocation, base: KernelKey) -> SourceQuery:
         def holds(groups: Groups) -> bool:
             if self.tiers.lookup.trust:  # then a group's id is not believed, since a forger could give two groups one
-                return next(changes_since(job, groups), None) is None
-            has_same_files = all(check.holds(job.host, job.places, *each) for each in groups.items())
-            return has_same_files and change_of_job(job, groups) is None
+                return next(changes_since(invocation, groups), None) is None
+            has_same_files = all(check.holds(invocation.host, invocation.movable, *each) for each in groups.items())
+            return has_same_files and change_of_invocation(invocation, groups) is None
 
         def explain(explainer: "Explainer") -> "Explanation":
             from kernel_cache.compiler.miss_reasons import explain_miss  # noqa: PLC0415 (only a refusal is explained)
 
-            return explain_miss(explainer, job, base, base.label)
+            return explain_miss(explainer, invocation, base, base.label)
 
         return SourceQuery(base, holds, partial(_entry_key, base), explain)
 
-    def _compile(self, job: Job, base: KernelKey, query: SourceQuery, may_retry: bool) -> Build:
+    def _compile(self, invocation: Invocation, base: KernelKey, query: SourceQuery, may_retry: bool) -> Build:
         from kernel_cache.compiler.recording.collect import record_of  # noqa: PLC0415 (a warm build needs none of it)
 
-        with open_scratch(job.name, job.root, runs_in_root=job.runs_in_root) as scratch:
-            job.prepare(scratch)
-            version = job.version(scratch)
+        with open_scratch(invocation.name, invocation.root, runs_in_root=invocation.runs_in_root) as scratch:
+            invocation.prepare(scratch)
+            version = invocation.version(scratch)
             started_ns = self.host.hashes.start_of_compile()
-            output = job.compile(scratch)
+            output = invocation.compile(scratch)
             pack = _with_warnings(output.pack, scratch.tidy(output.warnings))
             try:
-                groups = record_of(job, scratch, output, started_ns)
-                pack = _storable(job, output, scratch.tidy(output.warnings), groups)
-                if base_key(job) != base:
+                groups = record_of(invocation, scratch, output, started_ns)
+                pack = _storable(invocation, output, scratch.tidy(output.warnings), groups)
+                if base_key(invocation) != base:
                     raise InputChangedError("its source changed while it was compiled")
             except UncacheableError as reason:
                 if not (isinstance(reason, InputChangedError) and may_retry):
                     return Build(pack, True, {}, uncached=str(reason))
                 # Everything is hashed beforehand now, so only a file that keeps changing fails again.
                 self.host.hashes.begin_again()
-                return self._compile(job, base_key(job), query, may_retry=False)
-        plan.remember_plan(job, groups)
+                return self._compile(invocation, base_key(invocation), query, may_retry=False)
+        plan.remember_plan(invocation, groups)
         pack = pack.sealed(compiler=version)
         query.set_built(base, _entry_key(base, pack, groups), groups)
         query.compile_seconds = output.seconds
         return Build(pack, True, groups)
 
 
-def base_key(job: Job) -> KernelKey:
-    return KernelKey(job.name, job.fields(job.places), runtime=job.runtime)
+def base_key(invocation: Invocation) -> KernelKey:
+    return KernelKey(invocation.name, invocation.fields(invocation.movable), runtime=invocation.runtime)
 
 
 def build_kernel(kernel: "Kernel", cache: KernelCache, device: "DeviceContext | None" = None) -> Build:
     from kernel_cache.compiler.toolchains import toolchain_for  # noqa: PLC0415 (kcache-cc needs no toolchain)
 
     with Builder(cache, device) as builder:
-        job = toolchain_for(kernel, builder.host)
-        return builder.get_or_compile(job, base_key(job))
+        invocation = toolchain_for(kernel, builder.host)
+        return builder.get_or_compile(invocation, base_key(invocation))
 
 
 def link_object(pack: KernelPack, cache: KernelCache) -> Build:
@@ -202,10 +202,10 @@ def link_object(pack: KernelPack, cache: KernelCache) -> Build:
         return Build(reservation.store(linked), True, {})
 
 
-def _keys_of_release_1(job: Job) -> list[KernelKey]:
+def _keys_of_release_1(invocation: Invocation) -> list[KernelKey]:
     """Release 1 put absolute paths in its keys as they were given."""
-    has_other_key = job.places.has_numbered and job.was_in_release_1
-    return [KernelKey(job.name, job.fields(job.places_with(Given())))] if has_other_key else []
+    has_other_key = invocation.movable.has_numbered and invocation.was_in_release_1
+    return [KernelKey(invocation.name, invocation.fields(invocation.movable_with(Given())))] if has_other_key else []
 
 
 def _entry_key(base: KernelKey, pack: KernelPack, groups: Groups) -> KernelKey:
@@ -215,7 +215,7 @@ def _entry_key(base: KernelKey, pack: KernelPack, groups: Groups) -> KernelKey:
     return KeyWithoutSecrets(base.label, fields, runtime=base.runtime)
 
 
-def _storable(job: Job, output: Output, warnings: str, groups: Groups) -> KernelPack:
+def _storable(invocation: Invocation, output: Output, warnings: str, groups: Groups) -> KernelPack:
     """Return the pack with its warnings, and with no secret. They are masked whole, as a cut could split a value."""
     from kernel_cache.compiler.recording.secrets import without_secrets  # noqa: PLC0415 (a warm build stores nothing)
 
@@ -223,7 +223,7 @@ def _storable(job: Job, output: Output, warnings: str, groups: Groups) -> Kernel
     if warnings:
         pack = pack.with_files({**pack.files, WARNINGS_LABEL: warnings.encode(errors="replace")})
     messages = [label for label in _MESSAGE_LABELS if label in pack.files and pack.files[label] not in output.binaries]
-    pack = without_secrets(job, pack, messages, groups)
+    pack = without_secrets(invocation, pack, messages, groups)
     return _with_warnings(pack, pack.files[WARNINGS_LABEL].decode(errors="replace")) if warnings else pack
 
 

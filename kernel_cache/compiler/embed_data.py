@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kernel_cache.errors import ArgumentError, LoadError, blaming, printable
+from kernel_cache.loader.launch.fills import fill_patterns
 from kernel_cache.pack.argument import Argument
 from kernel_cache.pack.binary import elf
 from kernel_cache.pack.binary.symbols import describe_missing_function, whole_elf
@@ -18,7 +19,6 @@ from kernel_cache.pack.json_info import EntryPoint, KernelJsonInfo
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature, parse_signature
 from kernel_cache.pack.sizes import product
-from kernel_cache.runtime.launch.fills import fill_patterns
 
 
 class _Stub(NamedTuple):
@@ -142,11 +142,11 @@ def _bytes_of(tensor: Argument) -> int | str:
 
 def _fills(info: KernelJsonInfo, entry: EntryPoint, signature: Signature | None) -> list[str]:
     patterns = fill_patterns(replace(info, parameters=entry.parameters) if entry.parameters else info, signature)
-    places: Iterable[int] = range(len(patterns))
+    movable: Iterable[int] = range(len(patterns))
     if signature is not None:
         patterns = patterns[len(signature.inputs) :]
-        places = map(signature.arguments.index, signature.outputs + signature.workspaces)
-    pairs = zip(places, patterns, strict=False)
+        movable = map(signature.arguments.index, signature.outputs + signature.workspaces)
+    pairs = zip(movable, patterns, strict=False)
     return [_braced(place, _quoted(pattern), len(pattern)) for place, pattern in pairs if pattern]
 
 

@@ -1,4 +1,4 @@
-"""Why a kernel of a manifest, or any other job, would be compiled."""
+"""Why a kernel of a manifest, or any other invocation, would be compiled."""
 
 from collections.abc import Sequence
 
@@ -19,9 +19,9 @@ def explain_kernels(
 
 
 def explain_outcome(builder: Builder, outcome: Outcome) -> Explanation:
-    job, base = outcome.job, outcome.base
+    invocation, base = outcome.invocation, outcome.base
     if outcome.build is not None:
         return Explanation(outcome.name, True, outcome.build.pack.name, [])
-    if job is None or base is None:
+    if invocation is None or base is None:
         return Explanation(outcome.name, False, None, [str(outcome.error)])
-    return explain_miss(builder.tiers.explainer, job, base, outcome.name)
+    return explain_miss(builder.tiers.explainer, invocation, base, outcome.name)

@@ -83,8 +83,8 @@ def library_places(flags: Sequence[str]) -> dict[str, list[str]]:
     """For each `-l`, the files that the linker tries before the system's folders, in order."""
     joined = "\0".join(word for flag in flags for word in flag.split(","))
     folders = re.findall(r"(?:^|\0)-L\0?([^\0]+)", joined) + search_paths().get("LIBRARY_PATH", "").split(os.pathsep)
-    places = {}
+    movable = {}
     for library in re.findall(r"(?:^|\0)-l\0?([^\0]+)", joined):
         names = [library[1:]] if library.startswith(":") else [f"lib{library}.so", f"lib{library}.a"]
-        places[library] = [os.path.join(folder, name) for folder in folders if folder for name in names]
-    return places
+        movable[library] = [os.path.join(folder, name) for folder in folders if folder for name in names]
+    return movable

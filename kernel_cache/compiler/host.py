@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from kernel_cache.compiler.hashes import FileHashes
-    from kernel_cache.runtime.context import DeviceContext
+    from kernel_cache.loader.context import DeviceContext
     from kernel_cache.source.kernel import Kernel
 
 LAUNCHER = "kcache-cc"

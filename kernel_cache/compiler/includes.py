@@ -62,27 +62,27 @@ def places_looked(
     A depfile leaves these out, though a file that appears in one of them would be included instead.
     """
     folders = [folder.rstrip("/") + "/" for folder in search_folders]
-    places: set[str] = set()
+    movable: set[str] = set()
     names = set()
     for header in headers:
         for index, folder in enumerate(folders):
             if header.startswith(folder):
                 names.add(name := header[len(folder) :])
-                places.update(earlier + name for earlier in folders[:index])
+                movable.update(earlier + name for earlier in folders[:index])
     for header in headers:
         found, beside = scanned(header), os.path.dirname(header) + "/"
-        places.update(beside + name for name, is_quoted in found.included if is_quoted and name in names)
+        movable.update(beside + name for name, is_quoted in found.included if is_quoted and name in names)
         if not is_installed(header):
-            places.update(beside + name for name in names if found.includes_by_macro)
+            movable.update(beside + name for name in names if found.includes_by_macro)
             # gcc leaves a header out of the depfile when `#pragma once` makes it skip that spelling of it.
             for name, is_quoted in found.included:
                 for folder in [beside, *folders] if is_quoted else folders:
-                    places.add(path := os.path.join(folder, name))
+                    movable.add(path := os.path.join(folder, name))
                     if os.path.isfile(path):
                         break
         for name, is_quoted in found.tested:
-            places.update(os.path.join(folder, name) for folder in ([beside, *folders] if is_quoted else folders))
-    return places.difference(headers)
+            movable.update(os.path.join(folder, name) for folder in ([beside, *folders] if is_quoted else folders))
+    return movable.difference(headers)
 
 
 def reachable(

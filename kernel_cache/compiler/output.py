@@ -109,17 +109,17 @@ def write_depfile(path: str, targets: Sequence[str], manifest: str, outcomes: Se
     prerequisites = {os.path.abspath(manifest)}
     seen = set()
     for outcome in outcomes:
-        job, build = outcome.job, outcome.build
-        if job is None or build is None or build.uncached:
+        invocation, build = outcome.invocation, outcome.build
+        if invocation is None or build is None or build.uncached:
             prerequisites.add(os.path.abspath(path) + ".always")  # never there, so the build always runs
             continue
-        prerequisites.update(filter(None, (job.program.command[0], job.program.forwarder)))
+        prerequisites.update(filter(None, (invocation.program.command[0], invocation.program.forwarder)))
         for group_id, group in build.groups.items():
-            if (group_id, job.places.identity) not in seen:  # one name may be another file for another kernel
-                seen.add((group_id, job.places.identity))
-                prerequisites.update(map(job.places.path_of, group["files"]))
+            if (group_id, invocation.movable.identity) not in seen:  # one name may be another file for another kernel
+                seen.add((group_id, invocation.movable.identity))
+                prerequisites.update(map(invocation.movable.path_of, group["files"]))
                 listed = (fact.subject for fact in facts_in([group], (f"${LISTING} ", f"${MODULES} ")))
-                folders = (os.path.realpath(job.places.path_of(name)) for name in (*group["absent"], *listed))
+                folders = (os.path.realpath(invocation.movable.path_of(name)) for name in (*group["absent"], *listed))
                 prerequisites.update(folder for folder in folders if folder not in written)
     write_if_changed({path: os.fsencode(format_depfile(targets, sorted(prerequisites)))})
 

@@ -13,7 +13,7 @@ from kernel_cache.errors import ArgumentError
 from kernel_cache.pack.names import REQUEST_LABEL
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.meta import KernelMeta
-from kernel_cache.store.targets import require_path
+from kernel_cache.store.resolve import require_path
 from kernel_cache.store.trees.open import split_archive
 from kernel_cache.store.trees.scan import Status
 

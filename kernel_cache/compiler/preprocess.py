@@ -12,11 +12,11 @@ from typing import Any
 
 from kernel_cache.compiler.build import Builder, base_key
 from kernel_cache.compiler.dependencies import variables
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.dependencies.reads import Reads
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.includes import code_of
-from kernel_cache.compiler.job import Job, Output
+from kernel_cache.compiler.invocation import Invocation, Output
 from kernel_cache.compiler.program import identify
 from kernel_cache.compiler.scratch import STAND_IN, Scratch
 from kernel_cache.compiler.toolchains.cc import split_flags
@@ -51,9 +51,9 @@ class HeaderHashes:
         question = (compiler, *flags, text, *map(os.environ.get, variables.OF_CC))
         if look_again or question not in self._last:
             with Builder(cache) as builder:
-                job = _PreprocessJob(self._name, compiler, split_flags(flags)[0], text, builder.host)
-                job.runtime = self._runtime
-                self._last[question] = builder.get_or_compile(job, base_key(job)).pack.binary.decode()
+                invocation = _PreprocessInvocation(self._name, compiler, split_flags(flags)[0], text, builder.host)
+                invocation.runtime = self._runtime
+                self._last[question] = builder.get_or_compile(invocation, base_key(invocation)).pack.binary.decode()
         return self._last[question]
 
 
@@ -63,7 +63,7 @@ def _directives_of(source: bytes) -> bytes:
     return b"".join(b"%s\n%d\n" % (directive, number) for number, directive in enumerate(directives))
 
 
-class _PreprocessJob(Job):
+class _PreprocessInvocation(Invocation):
     """Preprocesses a text, and keeps only the hash of the output."""
 
     keyed_variables = variables.OF_CC
@@ -77,8 +77,8 @@ class _PreprocessJob(Job):
     def words(self) -> list[str]:
         return self._flags
 
-    def fields(self, places: Places) -> dict[str, Any]:
-        return self.common_fields(places, self._flags) | {"toolchain": "preprocessor", "source": self._text}
+    def fields(self, movable: MovableFolders) -> dict[str, Any]:
+        return self.common_fields(movable, self._flags) | {"toolchain": "preprocessor", "source": self._text}
 
     def version(self, scratch: Scratch) -> str:
         return self.program.family or "an unknown compiler"

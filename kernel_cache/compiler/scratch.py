@@ -54,7 +54,7 @@ def path_without_launchers() -> str:
 
 
 class Scratch:
-    """Runs programs for one job, and words their failures. `traces` are those of the ones that were watched."""
+    """Runs programs for one invocation, and words their failures. `traces` are those of the ones that were watched."""
 
     def __init__(self, path: str, subject: str, root: str | None, runs_in_root: bool) -> None:
         self.path = path

@@ -9,10 +9,10 @@ from kernel_cache.errors import ArgumentError, brief, suggestion
 from kernel_cache.graph.nodes import Node, Parts, TensorType
 from kernel_cache.graph.prepared import PreparedGraph
 from kernel_cache.graph.steps import GraphSteps, Kernels
+from kernel_cache.loader.context import DeviceContext
+from kernel_cache.loader.dlpack import check_torch_memory
 from kernel_cache.manager import KernelManager
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.runtime.context import DeviceContext
-from kernel_cache.runtime.dlpack import check_torch_memory
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.options import items
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+from kernel_cache.loader.host_arrays import Array, checked_layout
 from kernel_cache.pack.dtypes import ITEM_SIZES
 from kernel_cache.pack.operator import format_name
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.runtime.host_arrays import Array, checked_layout
 from kernel_cache.source.kernel import Kernel
 
 

@@ -13,13 +13,13 @@ from kernel_cache.errors import ArgumentError, KernelCacheError, blaming, sugges
 from kernel_cache.graph.memory_plan import Lifetime
 from kernel_cache.graph.nodes import Node, Parts, TensorType
 from kernel_cache.graph.steps import Choice, GraphSteps
+from kernel_cache.loader.device_array import start_of
+from kernel_cache.loader.host_arrays import numpy_dtype
+from kernel_cache.loader.launch.binder import check_shape
+from kernel_cache.loader.memory import Address
+from kernel_cache.loader.scalars import bind_scalars
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.sizes import evaluate, names_in
-from kernel_cache.runtime.device_array import start_of
-from kernel_cache.runtime.host_arrays import numpy_dtype
-from kernel_cache.runtime.launch.binder import check_shape
-from kernel_cache.runtime.memory import Address
-from kernel_cache.runtime.scalars import bind_scalars
 
 _ABSENT = Address(0, 0)
 
@@ -91,8 +91,8 @@ class PreparedGraph(Closing):
         try:
             view = context.view_of(array, context.native_stream(self._stream))
             if view is None:
-                is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
-                array = np.from_dlpack(array) if is_foreign else np.asarray(array)
+                is_dlpack_array = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+                array = np.from_dlpack(array) if is_dlpack_array else np.asarray(array)
             dtype, shape = view.dtype if view else str(array.dtype), view.shape if view else array.shape
             if (dtype, shape) != (expected.dtype, expected.shape):
                 raise ArgumentError(f"is {dtype}{list(shape)}, expected {expected}")

@@ -7,11 +7,11 @@ from functools import cached_property
 from kernel_cache.errors import ArgumentError
 from kernel_cache.graph.memory_plan import Lifetime, plan_offsets
 from kernel_cache.graph.nodes import Node, TensorType
+from kernel_cache.loader.launch.kernel_mod import KernelMod
 from kernel_cache.manager import KernelManager
 from kernel_cache.pack.operator import Operator, from_args
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import Signature, parse_signature
-from kernel_cache.runtime.launch.kernel_mod import KernelMod
 from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.options import items
 from kernel_cache.store.meta import KernelMeta

@@ -8,14 +8,14 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from kernel_cache import ArgumentError, KernelMod
+from kernel_cache.loader.dlpack import check_torch_memory
+from kernel_cache.loader.frameworks import HOST, torch_device
+from kernel_cache.loader.launch.staging import naming
 from kernel_cache.pack.argument import Argument
 from kernel_cache.pack.dtypes import INTEGER_RANGES
 from kernel_cache.pack.signature import Signature
 from kernel_cache.pack.sizes import learn
 from kernel_cache.pack.value_types import parse_value_type
-from kernel_cache.runtime.dlpack import check_torch_memory
-from kernel_cache.runtime.frameworks import HOST, torch_device
-from kernel_cache.runtime.launch.staging import naming
 
 _NAMESPACE = "kcache"
 
@@ -60,9 +60,9 @@ def _free_name(mod: KernelMod) -> str:
 
 
 def _schema(signature: Signature) -> str:
-    def kind(place: int, argument: Argument) -> str:
+    def kind(location: int, argument: Argument) -> str:
         if argument.direction:
-            return f"Tensor(a{place}!)" if argument.direction == "inout" else "Tensor"
+            return f"Tensor(a{location}!)" if argument.direction == "inout" else "Tensor"
         value = parse_value_type(argument.dtype)
         if value.kind == "struct":
             raise ArgumentError(f"'{argument}' is a struct, which a torch operator cannot take")
@@ -70,7 +70,7 @@ def _schema(signature: Signature) -> str:
         number = "SymInt" if dtype in INTEGER_RANGES else re.findall("bool|complex|float", dtype)[0]
         return number + ("[]" if value.kind == "vector" else "")
 
-    parameters = ", ".join(f"{kind(place, each)} {each.name}" for place, each in enumerate(signature.passed))
+    parameters = ", ".join(f"{kind(location, each)} {each.name}" for location, each in enumerate(signature.passed))
     results = ", ".join(["Tensor"] * len(signature.outputs))
     return f"({parameters}) -> ({results})"
 

@@ -63,13 +63,13 @@ class Source:
 
     is_on_disk = True
 
-    def __init__(self, *, is_foreign: bool) -> None:
-        self._is_foreign = is_foreign
+    def __init__(self, *, is_from_elsewhere: bool) -> None:
+        self._is_from_elsewhere = is_from_elsewhere
 
     @property
-    def is_foreign(self) -> bool:
+    def is_from_elsewhere(self) -> bool:
         """Whether somebody else may have written the files, so that what they say of their origin is not believed."""
-        return self._is_foreign
+        return self._is_from_elsewhere
 
     def read(self, path: str, limit: int) -> bytes:
         return read_file(path, limit)
@@ -96,7 +96,7 @@ class Source:
         return status.st_ino, status.st_ctime_ns, status.st_size
 
 
-DISK, FOREIGN_DISK = Source(is_foreign=False), Source(is_foreign=True)
+DISK, DISK_ELSEWHERE = Source(is_from_elsewhere=False), Source(is_from_elsewhere=True)
 
 
 class OffDiskSource(Source):
@@ -105,7 +105,7 @@ class OffDiskSource(Source):
     is_on_disk = False
 
     def __init__(self) -> None:
-        Source.__init__(self, is_foreign=True)
+        Source.__init__(self, is_from_elsewhere=True)
 
     def start(self, path: str, size: int, offset: int = 0) -> bytes:
         try:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.contents import NO_FILES, Contents
-from kernel_cache.pack.files import DISK, FOREIGN_DISK, MAX_BINARY_BYTES, MAX_JSON_BYTES, Source, absent
+from kernel_cache.pack.files import DISK, DISK_ELSEWHERE, MAX_BINARY_BYTES, MAX_JSON_BYTES, Source, absent
 from kernel_cache.pack.info import parse_info, read_info_bytes
 from kernel_cache.pack.jsonio import freeze
 from kernel_cache.pack.member import MEMBER, Member, check_seal, covered, describe_files, is_untouched, member_of, seal
@@ -179,7 +179,7 @@ class KernelPack:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Whoever can hand us a pickle is trusted already, so a worker process's build is one of ours.
-        return restore, (self.serialize(), self.source.is_foreign)
+        return restore, (self.serialize(), self.source.is_from_elsewhere)
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"a KernelPack is immutable, so {name!r} cannot be changed")
@@ -227,7 +227,7 @@ class KernelPack:
     def is_imported(self) -> bool:
         """Whether it came from elsewhere, now or before it was stored. Only such a pack needs a signature."""
         origin = member_of(self._contents.document).get("origin", "built")
-        return self.source.is_foreign or origin not in ("built", "added")
+        return self.source.is_from_elsewhere or origin not in ("built", "added")
 
     @property
     def total_size(self) -> int:
@@ -257,7 +257,7 @@ class KernelPack:
         is_same = document == self._contents.document and all(member.get(key) == new for key, new in fields.items())
         if not (is_same and is_untouched(raw)):
             raw, document = seal(document, fields)
-        source = FOREIGN_DISK if self.source.is_foreign else DISK
+        source = DISK_ELSEWHERE if self.source.is_from_elsewhere else DISK
         contents = Contents(name, path, raw, document, self.binary, self.sha256, self.suffix, self.files, None, source)
         return pack_of(contents)
 
@@ -316,11 +316,11 @@ def read_if_present(path: str, source: Source) -> KernelPack | None:
     return pack_of(contents)
 
 
-def restore(data: bytes, is_foreign: bool) -> KernelPack:
+def restore(data: bytes, is_from_elsewhere: bool) -> KernelPack:
     """Unpickle a pack."""
     from kernel_cache.pack.serialize import deserialize
 
-    return pack_of(deserialize(data, FOREIGN_DISK if is_foreign else DISK))
+    return pack_of(deserialize(data, DISK_ELSEWHERE if is_from_elsewhere else DISK))
 
 
 restore.__module__ = "kernel_cache.pack.wire"

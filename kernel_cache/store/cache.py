@@ -250,7 +250,10 @@ class KernelCache(Closing):
         """Verify and copy the entries of a bundle, of any other ZIP file, or of a directory."""
         from kernel_cache.store.transfer.copy import Importer
 
-        with Importer(self.tiers, replace) as importer, closing(open_tree(os.fsdecode(path), is_foreign=True)) as tree:
+        with (
+            Importer(self.tiers, replace) as importer,
+            closing(open_tree(os.fsdecode(path), is_from_elsewhere=True)) as tree,
+        ):
             importer.add_tree(tree, names, progress)
         return importer.result
 

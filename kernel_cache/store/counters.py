@@ -92,7 +92,7 @@ class Counters:
         self._counts[_HIT_COUNTERS[tier]] += 1
         if build_ms := pack.build_ms:
             self._counts["saved_ms"] += build_ms
-        is_in_directory = tier is DIRECTORY or (tier is MEMORY and not pack.source.is_foreign)
+        is_in_directory = tier is DIRECTORY or (tier is MEMORY and not pack.source.is_from_elsewhere)
         if is_in_directory and (path := pack.path) and (key is not None or pack.is_sealed):
             # A job that is killed never flushes, so an entry that looks long unused is marked at once.
             if self._clock.time() - self._marked_at.get(path, pack.used_at) < _FRESH_SECONDS:

@@ -103,10 +103,10 @@ class Explainer:
 
 def _remote_requests(store: "RemoteStore", is_build: Callable[[str], object]) -> list[tuple[str, Mapping[str, Any]]]:
     """A job that is refused a compile comes here too, so all of this gets the time of one request."""
-    from kernel_cache.store.catalog.remote_place import RemotePlace  # noqa: PLC0415 (most caches have no remote)
+    from kernel_cache.store.catalog.remote_catalog import RemoteCatalog  # noqa: PLC0415 (most caches have no remote)
 
     def read(_remote: object) -> list[tuple[str, Mapping[str, Any]]]:
-        place = RemotePlace(store.connection)
+        place = RemoteCatalog(store.connection)
         names = sorted(filter(is_build, place.candidates()), key=place.stored_at, reverse=True)
         return [(each.name, each.request) for each in place.summaries(names[:_MOST_COMPARED], with_requests=True)]
 

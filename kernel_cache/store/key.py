@@ -75,7 +75,7 @@ class KernelKey:
 
     def recorded_fields(self) -> dict[str, Any]:
         """Return the fields as JSON, with the details, as an entry's `.info` has them."""
-        fields: dict[str, Any] = recorded(self._fields | ({DETAILS: self._details} if self._details else {}))
+        fields: dict[str, Any] = as_json(self._fields | ({DETAILS: self._details} if self._details else {}))
         return fields
 
     def __eq__(self, other: object) -> bool:
@@ -121,12 +121,12 @@ def _snapshot(value: Any) -> Any:
     return bytes(value) if isinstance(value, bytearray) else value
 
 
-def recorded(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """A field as JSON. Bytes and long text stand as their hash, which is enough to tell what changed."""
     if isinstance(value, dict):
-        return {name: recorded(item) for name, item in value.items()}
+        return {name: as_json(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [recorded(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, str) and len(value) > _LONGEST_RECORDED_TEXT:
         value = value.encode(errors="surrogatepass")
     if isinstance(value, bytes):

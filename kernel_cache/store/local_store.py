@@ -20,7 +20,7 @@ from kernel_cache.store.local.eviction import Evictor
 from kernel_cache.store.local.leftovers import sweep
 from kernel_cache.store.local.locks import EntryLock
 from kernel_cache.store.local.ownership import is_safe_to_overwrite
-from kernel_cache.store.put import NameTakenError, Placed, Put
+from kernel_cache.store.put import NameTakenError, Put, Stored
 from kernel_cache.store.settings import Settings
 from kernel_cache.store.trouble import Trouble
 
@@ -54,7 +54,7 @@ class LocalStore:
             on_failure=self._report_lock_failure,
         )
 
-    def put(self, put: Put, trust: "Trust | None") -> Placed:
+    def put(self, put: Put, trust: "Trust | None") -> Stored:
         """Store a pack unless a good entry has its name. With `trust`, one that lacks a signature is not good."""
         self._notice_deletion()
         max_size = self._evictor.limits()[0]

@@ -26,7 +26,7 @@ class Lookup:
         if not settings.disable:
             if settings.directory is not None:
                 self._tiers.append((DIRECTORY, Tree(settings.directory)))
-            self._tiers += [(LAYER, open_tree(layer, is_foreign=True)) for layer in settings.layers]
+            self._tiers += [(LAYER, open_tree(layer, is_from_elsewhere=True)) for layer in settings.layers]
         self.trees = [tree for _, tree in self._tiers]
         self.trust = settings.trusted_keys
         self._preloaded: dict[str, KernelPack] = {}

@@ -28,8 +28,10 @@ class KernelMeta(Closing):
         self, path: str | os.PathLike[str], *, trusted_keys: Iterable[str | os.PathLike[str]] | str | None = None
     ) -> None:
         self._trust = trust_of(trusted_keys)
-        is_foreign = self._trust is not None and (trusted_keys is not None or Settings(None, {}).is_in_layer(str(path)))
-        self._tree = open_tree(os.path.abspath(path), is_foreign=is_foreign)
+        is_from_elsewhere = self._trust is not None and (
+            trusted_keys is not None or Settings(None, {}).is_in_layer(str(path))
+        )
+        self._tree = open_tree(os.path.abspath(path), is_from_elsewhere=is_from_elsewhere)
         self._operators: Index | None = None
 
     @property

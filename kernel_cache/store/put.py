@@ -67,7 +67,7 @@ class Put(NamedTuple):
         return history
 
 
-class Placed(NamedTuple):
+class Stored(NamedTuple):
     """The pack that is now under the name, and how the directory changed."""
 
     pack: KernelPack

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import isfinite
 from typing import Any
 
-from kernel_cache.store.catalog.place import TreePlace, layers_of
+from kernel_cache.store.catalog.catalog import TreeCatalog, layers_of
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.entry_files import Author
 from kernel_cache.store.local.eviction import limits_of
@@ -50,6 +50,6 @@ def gather_stats(directory: Directory, settings: Settings, totals: Mapping[str, 
     }
 
 
-def _contents(layer: TreePlace) -> dict[str, Any]:
+def _contents(layer: TreeCatalog) -> dict[str, Any]:
     sizes = [summary.total_size or 0 for summary in layer.summaries(layer.names(), with_requests=False)]
     return {"path": layer.label, "entries": len(sizes), "bytes": sum(sizes)}

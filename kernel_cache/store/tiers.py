@@ -35,7 +35,7 @@ from kernel_cache.store.counters import Counters
 from kernel_cache.store.key import KernelKey
 from kernel_cache.store.lookup import Lookup
 from kernel_cache.store.outcomes import ABSENT, REMOTE, Hit, Miss
-from kernel_cache.store.put import NameTakenError, Placed, Put, TooLargeError
+from kernel_cache.store.put import NameTakenError, Put, Stored, TooLargeError
 from kernel_cache.store.query import Query
 from kernel_cache.store.reservation import Reservation, checked_pack
 from kernel_cache.store.settings import Settings
@@ -45,9 +45,9 @@ from kernel_cache.store.trouble import Trouble
 if TYPE_CHECKING:
     from kernel_cache.pack.enums import Processor
     from kernel_cache.store.explain import Explainer
+    from kernel_cache.store.fetch_ahead.fetcher import Fetcher
+    from kernel_cache.store.fetch_ahead.use_writer import UseWriter
     from kernel_cache.store.formats.deps import Record
-    from kernel_cache.store.job.fetcher import Fetcher
-    from kernel_cache.store.job.recorder import Recorder
     from kernel_cache.store.local.locks import EntryLock
     from kernel_cache.store.local_store import LocalStore
     from kernel_cache.store.rebuilt import Rebuilt
@@ -72,7 +72,7 @@ class Tiers:
             self._rebuilt = rebuilt.Rebuilt(settings)
         self.lookup = Lookup(settings, self._rebuilt)
         weakref.finalize(self, self.counters.flush_quietly)
-        self._recorder: Recorder | None = None
+        self._use_writer: UseWriter | None = None
         self._fetcher: Fetcher | None = None
         if settings.job is not None and self.has_remote:
             self._start_job(settings.job)
@@ -195,7 +195,7 @@ class Tiers:
         self._note_use(query, name, stored)
         return stored
 
-    def put(self, put: Put) -> Placed:
+    def put(self, put: Put) -> Stored:
         """Take step 7 alone, for a caller who asked for this write. So a failure is an error."""
         self.lookup.forget(put.name)
         return self.local.put(put, self.lookup.trust)
@@ -207,7 +207,7 @@ class Tiers:
 
     def count_hit(self, query: Query, hit: Hit) -> KernelPack:
         self.counters.count_hit(hit, query.key)
-        if self._recorder is not None:
+        if self._use_writer is not None:
             self._note_use(query, hit.name, hit.pack)
         if is_debugging():
             logger().debug("kcache: %s: hit, %s", printable(hit.name), hit.tier)
@@ -254,8 +254,8 @@ class Tiers:
 
     def flush(self) -> None:
         self.counters.flush_quietly()
-        if self._recorder is not None:
-            self._recorder.flush()
+        if self._use_writer is not None:
+            self._use_writer.flush()
 
     def close(self) -> None:
         if self._fetcher is not None:
@@ -273,15 +273,15 @@ class Tiers:
             self._fetcher.when_ended(action)
 
     def add_to_job(self, entry: str, record: str | None, size: int) -> None:
-        if self._recorder is not None:
-            self._recorder.note(entry, record, size)
+        if self._use_writer is not None:
+            self._use_writer.note(entry, record, size)
 
     def _start_job(self, name: str) -> None:
-        from kernel_cache.store.job.fetcher import Fetcher  # noqa: PLC0415 (most processes have no job's name)
-        from kernel_cache.store.job.recorder import Recorder  # noqa: PLC0415
+        from kernel_cache.store.fetch_ahead.fetcher import Fetcher  # noqa: PLC0415 (most processes have no job's name)
+        from kernel_cache.store.fetch_ahead.use_writer import UseWriter  # noqa: PLC0415
 
-        self._recorder = Recorder(name, self.remote, self.trouble, self.clock)
-        weakref.finalize(self, self._recorder.flush)
+        self._use_writer = UseWriter(name, self.remote, self.trouble, self.clock)
+        weakref.finalize(self, self._use_writer.flush)
         if self.settings.recache:
             return  # none of the remote's entries would be used
         self._fetcher = Fetcher(name, self.remote, self.lookup, self.local if self.is_writable else None, self.counters)

@@ -61,7 +61,7 @@ def test_wheel_holds_the_whole_tree_and_works(checkout, tmp_path):
         for path in (checkout / folder).rglob("*")
         if path.is_file()
     }
-    assert shipped == tree | {"kcache.pth", "kernel_cache/runtime/launch/repeat_call.abi3.so"}
+    assert shipped == tree | {"kcache.pth", "kernel_cache/loader/launch/repeat_call.abi3.so"}
     check_installation(tmp_path, wheel)
 
 

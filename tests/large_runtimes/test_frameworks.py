@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from kernel_cache import ArgumentError, Kernel, KernelGraph, KernelManager
 from kernel_cache.integrations.torch import as_op
-from kernel_cache.runtime.frameworks import Torch
+from kernel_cache.loader.frameworks import Torch
 
 from support.drivers import example_kernels
 from support.samples import source_kernel

@@ -289,7 +289,7 @@ def test_pack_cannot_be_changed():
         with pytest.raises(AttributeError, match="immutable"):
             setattr(pack, name, None)
     with pytest.raises(AttributeError):
-        pack.source.is_foreign = True
+        pack.source.is_from_elsewhere = True
     for mapping in (pack.files, pack.metadata, pack.member):
         with pytest.raises(TypeError):
             mapping["new"] = b""

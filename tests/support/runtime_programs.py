@@ -1,4 +1,7 @@
-"""A small program for each runtime, which checks its own result. `SIZE` is a shape, and `n.h` or `FACTOR` the source."""
+"""A small program for each runtime, which checks its own result.
+
+`SIZE` stands for a shape or a type, and `FACTOR` and `n.h` for the source.
+"""
 
 from support.samples import write_all
 

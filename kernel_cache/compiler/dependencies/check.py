@@ -5,37 +5,37 @@ from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Any
 
-from kernel_cache.compiler.dependencies.facts import OF_A_JOB, Surveyor, facts_in
-from kernel_cache.compiler.dependencies.places import ON_PATH, TOOLCHAIN, Places, is_outside_project
+from kernel_cache.compiler.dependencies.facts import OF_AN_INVOCATION, Surveyor, facts_in
+from kernel_cache.compiler.dependencies.movable_folders import ON_PATH, TOOLCHAIN, MovableFolders, is_outside_project
 from kernel_cache.compiler.host import Host
 from kernel_cache.pack.canonical import encode
 from kernel_cache.store.formats.deps import Group
 
 
-def holds(host: Host, places: Places, group_id: str, group: Group) -> bool:
+def holds(host: Host, movable: MovableFolders, group_id: str, group: Group) -> bool:
     """Whether this host matches the group. Kernels share most of their groups, so a batch checks each once."""
-    return host.once(("holds", group_id, places.identity), lambda: next(changes(host, places, group), None) is None)
+    return host.once(("holds", group_id, movable.identity), lambda: next(changes(host, movable, group), None) is None)
 
 
-def changes(host: Host, places: Places, group: Group) -> Iterator[str]:
+def changes(host: Host, movable: MovableFolders, group: Group) -> Iterator[str]:
     """Yield each way in which this host differs from the group, in words."""
     for name, digest in group["files"].items():
-        now = host.hashes.digest(places.path_of(name), remember=is_outside_project(name))
+        now = host.hashes.digest(movable.path_of(name), remember=is_outside_project(name))
         if now != digest:
-            yield f"{places.shown(name)} {'changed' if now else 'is gone'}"
+            yield f"{movable.shown(name)} {'changed' if now else 'is gone'}"
     for program, digest in group["programs"].items():
         if not program.startswith("$"):
             path = host.which(program)
             if (path and host.hashes.digest(path, remember=True)) != digest:
                 yield f"the program {program} {'changed' if path else 'is gone'}"
     for folder, names in group["absent"].items():
-        start = places.path_of(folder) + "/"
+        start = movable.path_of(folder) + "/"
         for name in names:
             if os.access(start + name, os.F_OK):
-                yield f"{places.shown(os.path.join(folder, name))} is new, and is looked at first"
+                yield f"{movable.shown(os.path.join(folder, name))} is new, and is looked at first"
     for fact in facts_in([group]):
-        surveyor = host.once(("surveyor", places.identity), lambda: Surveyor(host, places))
-        if fact.kind not in OF_A_JOB and (change := surveyor.change(fact)):
+        surveyor = host.once(("surveyor", movable.identity), lambda: Surveyor(host, movable))
+        if fact.kind not in OF_AN_INVOCATION and (change := surveyor.change(fact)):
             yield change
 
 

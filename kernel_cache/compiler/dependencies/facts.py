@@ -12,7 +12,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from kernel_cache.compiler.dependencies import loader_cache, variables
-from kernel_cache.compiler.dependencies.places import ON_PATH, Places, is_system
+from kernel_cache.compiler.dependencies.movable_folders import ON_PATH, MovableFolders, is_system
 from kernel_cache.compiler.host import Host
 from kernel_cache.hardware.cpu import describe_cpu
 from kernel_cache.pack.files import read_start
@@ -24,15 +24,15 @@ INDEXED = "indexed"
 # These say how a build was recorded: that it was watched, that its tools were searched for variables, and that the
 # expansions of `__FILE__` were looked at.
 WATCHED, SEARCHED, EXPANDED = "watched", "searched", "expanded"
-# `recording/plan.py` measures the first two, and `Job.circumstance` the third.
+# `recording/plan.py` measures the first two, and `Invocation.circumstance` the third.
 PLAN, STEPS, CIRCUMSTANCE = "plan", "steps", "circumstance"
-OF_A_JOB = (WATCHED, SEARCHED, EXPANDED, PLAN, STEPS, CIRCUMSTANCE)  # and not of this host alone
+OF_AN_INVOCATION = (WATCHED, SEARCHED, EXPANDED, PLAN, STEPS, CIRCUMSTANCE)  # and not of this host alone
 
 _NOTHING = "-"
 
 
 class Fact(NamedTuple):
-    """One measurement. Its subject is a path's name from `places.py`, or the name of a program or variable."""
+    """One measurement. Its subject is a path's name from `movable_folders.py`, or the name of a program or variable."""
 
     kind: str
     value: str
@@ -60,15 +60,15 @@ def short_hash(text: str | None) -> str:
 class Surveyor:
     """Measures facts on this host, for a build that has just finished or for one that is asked for."""
 
-    def __init__(self, host: Host, places: Places) -> None:
+    def __init__(self, host: Host, movable: MovableFolders) -> None:
         self._host = host
-        self._places = places
+        self._movable = movable
         # For each kind: how it is measured, and what to say when it differs.
         self._kinds: dict[str, tuple[Callable[[str], str | None], str]] = {
-            FOLDER: (lambda name: "folder" if os.path.isdir(places.path_of(name)) else None, "{} is gone"),
+            FOLDER: (lambda name: "folder" if os.path.isdir(movable.path_of(name)) else None, "{} is gone"),
             LISTING: (lambda name: self._listing(name, bool), "the folder {} has other files"),
             MODULES: (lambda name: self._listing(name, _is_module), "the folder {} has other Python modules"),
-            LINK: (lambda name: places.hide(os.readlink(places.path_of(name))), "the link {} leads elsewhere"),
+            LINK: (lambda name: movable.hide(os.readlink(movable.path_of(name))), "the link {} leads elsewhere"),
             VENV: (self._venv, "{} has other settings"),
             FOUND: (lambda name: host.which(name) and "found", "the program {} is new on PATH, or gone from it"),
             HOME: (self._home, "the program {} is found in another installation"),
@@ -91,20 +91,20 @@ class Surveyor:
             return f"a later kcache recorded its {fact.kind}, which this one cannot check"
         if self.measure(fact.kind, fact.subject) == fact:
             return None
-        shown = self._places.path_of(fact.subject) if fact.kind == PIN else self._places.shown(fact.subject)
+        shown = self._movable.path_of(fact.subject) if fact.kind == PIN else self._movable.shown(fact.subject)
         return self._kinds[fact.kind][1].format(shown)
 
     def _listing(self, name: str, counts: Callable[["os.DirEntry[str]"], bool]) -> str:
-        with os.scandir(self._places.path_of(name)) as entries:
+        with os.scandir(self._movable.path_of(name)) as entries:
             return "/".join(sorted(entry.name for entry in entries if entry.name != "__pycache__" and counts(entry)))
 
     def _venv(self, name: str) -> str:
         """Return the lines of `pyvenv.cfg` that shape imports. The rest say how and where it was made."""
-        text = os.fsdecode(read_start(self._places.path_of(name), 1 << 16))
+        text = os.fsdecode(read_start(self._movable.path_of(name), 1 << 16))
         return "\n".join(re.findall(r"(?m)^(?:home|include-system-site-packages)\b.*", text))
 
     def _home(self, program: str) -> str:
-        home = self._places.path_of(ON_PATH + program)
+        home = self._movable.path_of(ON_PATH + program)
         return home if is_system(home) else "its own"
 
     def _replacement(self, name: str) -> str | None:
@@ -112,7 +112,7 @@ class Surveyor:
         hashes = self._host.hashes
         for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
             if offered := hashes.digest(os.path.join(folder, os.path.basename(name)), remember=True):
-                is_same = "/" in name and offered == hashes.digest(self._places.path_of(name), remember=True)
+                is_same = "/" in name and offered == hashes.digest(self._movable.path_of(name), remember=True)
                 return None if is_same else offered
         return None
 
@@ -121,10 +121,10 @@ class Surveyor:
         return "\n".join(index.get(library, ())) or None
 
     def _variable(self, name: str) -> str | None:
-        return variables.for_key(os.environ[name], self._places) if name in os.environ else None
+        return variables.for_key(os.environ[name], self._movable) if name in os.environ else None
 
     def _location(self, place: str) -> str:
-        path = self._places.path_of(place)
+        path = self._movable.path_of(place)
         return f"{path}\0{os.path.realpath(path)}"
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.host import Host
 from kernel_cache.pack.files import READ_FLAGS
 from kernel_cache.store.formats.deps import Group
@@ -13,10 +13,10 @@ from kernel_cache.store.formats.deps import Group
 Searchable = bytes | mmap.mmap
 
 
-def paths_read(host: Host, places: Places, group: Group) -> list[str]:
+def paths_read(host: Host, movable: MovableFolders, group: Group) -> list[str]:
     """Return where this host has the group's files and programs."""
     programs = (host.which(name) for name in group["programs"] if not name.startswith("$"))
-    return [*map(places.path_of, group["files"]), *filter(None, programs)]
+    return [*map(movable.path_of, group["files"]), *filter(None, programs)]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 
 # These are in a base key, which release 1 must work out as we do. So a new one goes in a later list.
 OF_CC = ("CCC_OVERRIDE_OPTIONS", "GCC_EXEC_PREFIX", "LD_RUN_PATH")
@@ -40,8 +40,8 @@ def words_of(value: str) -> list[str]:
     return value.split(" ") if value.lstrip().startswith("-") else [value]
 
 
-def for_key(value: str, places: Places) -> str:
-    return " ".join(places.for_key(words_of(value)))
+def for_key(value: str, movable: MovableFolders) -> str:
+    return " ".join(movable.for_key(words_of(value)))
 
 
 def is_python(path: str, script: bytes) -> bool:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from kernel_cache.compiler.dependencies import variables
-from kernel_cache.compiler.dependencies.places import ROOT, Places
+from kernel_cache.compiler.dependencies.movable_folders import ROOT, MovableFolders
 from kernel_cache.compiler.includes import why_unkeyable
-from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.invocation import Invocation
 from kernel_cache.compiler.program import is_installed
 from kernel_cache.compiler.watch.trace import Trace
 from kernel_cache.errors import UncacheableError
@@ -29,28 +29,38 @@ class Contents:
     """The inputs of one build that are worth searching, and its outputs. Installed headers and libraries are not."""
 
     def __init__(
-        self, job: Job, places: Places, files: Sequence[str], binaries: Sequence[bytes], traces: Iterable[Trace]
+        self,
+        invocation: Invocation,
+        movable: MovableFolders,
+        files: Sequence[str],
+        binaries: Sequence[bytes],
+        traces: Iterable[Trace],
     ) -> None:
-        self._job, self._places, self._files = job, places, files
+        self._invocation, self._movable, self._files = invocation, movable, files
         # The first line of the program's own script may name its virtual environment, and is keyed without it.
-        self._inputs = {} if job.program.script is None else {job.program.command[0]: job.program.script}
+        self._inputs = (
+            {} if invocation.program.script is None else {invocation.program.command[0]: invocation.program.script}
+        )
         for path in files:
-            is_wanted = not is_installed(path, job.program) or path.endswith((".py", ".pth"))
+            is_wanted = not is_installed(path, invocation.program) or path.endswith((".py", ".pth"))
             if is_wanted and (size := os.path.getsize(path)) <= _LARGEST_SEARCHED:
                 self._inputs[path] = read_start(path, size)
         parts = [part for trace in traces for part in trace.parts if not part.endswith(".ii")]
         self._outputs = [*binaries, *(read_file(part, MAX_BINARY_BYTES) for part in parts)]
 
     def refuse_what_no_key_can_hold(self) -> None:
-        given = [(subject, os.fsencode(text)) for subject, text in self._job.given_texts()]
+        given = [(subject, os.fsencode(text)) for subject, text in self._invocation.given_texts()]
         for subject, text in given:
             if re.fullmatch(rb"(--?(gpu-architecture|arch|offload-arch)=)?native", text):
                 raise UncacheableError(f"{subject} depends on this machine's GPU; name the architecture")
-        sources = [(self._places.shown(names[0]), text) for names, text in self._own_sources()]
+        sources = [(self._movable.shown(names[0]), text) for names, text in self._own_sources()]
         for subject, text in (*given, *sources):
             if reason := why_unkeyable(text):
                 raise UncacheableError(f"{subject} {reason}")
-        if any(data.startswith(b"CPCH") for data in self._outputs) and "-fno-pch-timestamp" not in self._job.words():
+        if (
+            any(data.startswith(b"CPCH") for data in self._outputs)
+            and "-fno-pch-timestamp" not in self._invocation.words()
+        ):
             raise UncacheableError("clang's precompiled header holds its files' times; add -Xclang -fno-pch-timestamp")
 
     def scripts(self) -> Iterator[tuple[str, bytes]]:
@@ -64,12 +74,12 @@ class Contents:
 
         An input that spells out a place leads there from any checkout, so it pins the result as an output does.
         """
-        job, places = self._job, self._places
-        given = [text for _, text in job.given_texts()] + [
-            variables.for_key(each, places) for each in values_of_variables
+        invocation, movable = self._invocation, self._movable
+        given = [text for _, text in invocation.given_texts()] + [
+            variables.for_key(each, movable) for each in values_of_variables
         ]
         pinned = {
-            place for data in (*map(os.fsencode, given), *self._inputs.values()) for place in places.spelt_in(data)
+            place for data in (*map(os.fsencode, given), *self._inputs.values()) for place in movable.spelt_in(data)
         }
         for data in self._outputs:
             pinned |= self._places_in_output(data)
@@ -77,22 +87,24 @@ class Contents:
 
     def _own_sources(self) -> Iterator[tuple[list[str], bytes]]:
         for path, data in self._inputs.items():
-            if b"\0" not in data and not is_installed(path, self._job.program):
-                yield self._places.names_of(path), data
+            if b"\0" not in data and not is_installed(path, self._invocation.program):
+                yield self._movable.names_of(path), data
 
     def _places_in_output(self, data: bytes) -> set[str]:
-        job, places = self._job, self._places
+        invocation, movable = self._invocation, self._movable
         spellings = (os.fsencode, _as_ptx, _as_wide, _as_profile_name)
-        spelt = {place for encode in spellings for place in places.spelt_in(data, encode)}
+        spelt = {place for encode in spellings for place in movable.spelt_in(data, encode)}
         # Debug information has the working folder by itself, and may give other paths from there.
-        has_root = any(os.fsencode(path) + b"\0" in data for path in {job.root, os.path.realpath(job.root)} - {"/"})
+        has_root = any(
+            os.fsencode(path) + b"\0" in data for path in {invocation.root, os.path.realpath(invocation.root)} - {"/"}
+        )
         if is_opaque(data) or (b"__cudaRegisterLinkedBinary_" in data and re.search(_NAMED_BY_ITS_PATH, data)):
-            hidden = places.movable()
+            hidden = movable.movable()
         elif has_root:
-            hidden = {place for path in self._files for place in places.holding(path)}
+            hidden = {place for path in self._files for place in movable.holding(path)}
         else:
             return spelt
-        return spelt | (hidden - {ROOT}) | ({ROOT} if job.runs_in_root else set())
+        return spelt | (hidden - {ROOT}) | ({ROOT} if invocation.runs_in_root else set())
 
 
 def is_opaque(output: bytes) -> bool:

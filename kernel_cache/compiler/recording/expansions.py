@@ -7,10 +7,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from kernel_cache.compiler.dependencies.places import Places, folder_and_above
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders, folder_and_above
 from kernel_cache.compiler.dependencies.search import searchable
 from kernel_cache.compiler.includes import code_of
-from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.invocation import Invocation
 from kernel_cache.compiler.scratch import Scratch
 from kernel_cache.compiler.watch.events import FROM_FOLDER
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
@@ -26,45 +26,51 @@ _NOT_EXPANDED = (b"\n#define ", b"__FILE__", b"__BASE_FILE__")
 _ANY_WAY = rb"\b(__FILE__|__BASE_FILE__|__builtin_FILE|__builtin_source_location)\b"
 
 
-def places_expanded(job: Job, scratch: Scratch, places: Places, files: Sequence[str], pinned: set[str]) -> set[str]:
+def places_expanded(
+    invocation: Invocation, scratch: Scratch, movable: MovableFolders, files: Sequence[str], pinned: set[str]
+) -> set[str]:
     """Return the places that a result must be pinned to besides those that are `pinned` already."""
-    suspects = _places_at_stake(job, places, files, pinned)
+    suspects = _places_at_stake(invocation, movable, files, pinned)
     if not suspects:
         return set()
-    texts = _kept_by_nvcc(scratch) or job.preprocessed(scratch)
+    texts = _kept_by_nvcc(scratch) or invocation.preprocessed(scratch)
     # With no text, or where a flag has kept its macros as they were, it is enough that the compiler could have done so.
     if texts is None or any(sign in text for text in texts for sign in _NOT_EXPANDED):
-        return suspects if any(re.search(_ANY_WAY, code_of(text)) for text in _texts_given(job, files)) else set()
+        return (
+            suspects if any(re.search(_ANY_WAY, code_of(text)) for text in _texts_given(invocation, files)) else set()
+        )
     expanded = set()
     for text in texts:
-        if any(name in text for name in _BUILT_INS) or _may_name_a_type_by_its_file(job, text):
+        if any(name in text for name in _BUILT_INS) or _may_name_a_type_by_its_file(invocation, text):
             return suspects
         code = re.sub(_LINE_MARKER, b"", b"\n" + text)
         # A call that is never made can shape a program only by the templates that it instantiates.
-        if places.spelt_in(code, _as_string) and not re.search(_TEMPLATE, code):
+        if movable.spelt_in(code, _as_string) and not re.search(_TEMPLATE, code):
             code = re.sub(_CALL_NEVER_MADE, b"", code)
-        expanded |= places.spelt_in(code, _as_string)
+        expanded |= movable.spelt_in(code, _as_string)
     return expanded
 
 
-def _places_at_stake(job: Job, places: Places, files: Iterable[str], pinned: set[str]) -> set[str]:
+def _places_at_stake(
+    invocation: Invocation, movable: MovableFolders, files: Iterable[str], pinned: set[str]
+) -> set[str]:
     """Return the places in which a source was opened by a path that moves with them, and that no flag maps away."""
-    maps = re.findall(_PREFIX_MAP, ",".join(job.words()))
-    leaves_a_place = any(places.spelt_in(os.fsencode(new)) for _, new in maps)
+    maps = re.findall(_PREFIX_MAP, ",".join(invocation.words()))
+    leaves_a_place = any(movable.spelt_in(os.fsencode(new)) for _, new in maps)
     mapped = set() if leaves_a_place else {old.rstrip("/") for old, _ in maps}
     suspects: set[str] = set()
     for path in files:
-        holding = places.holding(path) - pinned - suspects
+        holding = movable.holding(path) - pinned - suspects
         is_spelt_whole = holding and FROM_FOLDER not in path and mapped.isdisjoint(folder_and_above(path))
         if is_spelt_whole and b"\0" not in read_start(path, 512):
             suspects |= holding
     return suspects
 
 
-def _may_name_a_type_by_its_file(job: Job, text: bytes) -> bool:
+def _may_name_a_type_by_its_file(invocation: Invocation, text: bytes) -> bool:
     """clang calls a type `(lambda at PATH)` in a template's own name. What `assert` does with that shows as text."""
     is_asked = text.count(b"__PRETTY_FUNCTION__") > text.count(b"__extension__ __PRETTY_FUNCTION__")
-    return is_asked and job.program.family not in ("gcc", "nvcc") and re.search(_TEMPLATE, text) is not None
+    return is_asked and invocation.program.family not in ("gcc", "nvcc") and re.search(_TEMPLATE, text) is not None
 
 
 def _kept_by_nvcc(scratch: Scratch) -> list[bytes]:
@@ -74,11 +80,11 @@ def _kept_by_nvcc(scratch: Scratch) -> list[bytes]:
     return [read_file(path, MAX_BINARY_BYTES) for path in kept]
 
 
-def _texts_given(job: Job, files: Iterable[str]) -> Iterator[bytes]:
+def _texts_given(invocation: Invocation, files: Iterable[str]) -> Iterator[bytes]:
     """Yield the flags, and those of the files that are text and may name a file."""
-    yield from (os.fsencode(text) for _, text in job.given_texts())
-    yield from map(os.fsencode, job.environment.values())
-    yield job.program.script or b""
+    yield from (os.fsencode(text) for _, text in invocation.given_texts())
+    yield from map(os.fsencode, invocation.environment.values())
+    yield invocation.program.script or b""
     for path in files:
         with searchable(path) as data:
             if b"\0" not in data[:512] and (data.find(b"_FILE") >= 0 or data.find(b"source_location") >= 0):

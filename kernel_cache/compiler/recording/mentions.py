@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.facts import SEARCHED, VARIABLE, facts_in, short_hash
-from kernel_cache.compiler.dependencies.places import is_outside_project
+from kernel_cache.compiler.dependencies.movable_folders import is_outside_project
 from kernel_cache.compiler.dependencies.search import Searchable, paths_read, searchable
-from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.invocation import Invocation
 from kernel_cache.store.formats.deps import Groups
 
 # These describe a login or a terminal. Every shell and most libraries have their names.
@@ -35,34 +35,36 @@ _ANY_NAME_IN_PYTHON = (
 _ANY_NAME_IN_SHELL = rb"(?m)\b(eval|envsubst)\b|\$\{!|\b(print)?env\s*($|[|>)`]|\"?\$)"
 
 
-def mentioned_now(job: Job, groups: Groups) -> set[str]:
+def mentioned_now(invocation: Invocation, groups: Groups) -> set[str]:
     """Return the variables that are set, that the groups have no fact about, and that their files may ask for."""
     recorded = {fact.subject for fact in facts_in(groups.values(), f"${VARIABLE} ")}
     candidates = [name for name in sorted(os.environ) if name not in variables.NEVER_KEYED and name.isidentifier()]
     names = [name for name in candidates if not _OF_THE_SESSION.fullmatch(name)]
-    found = _mentioned(job, job.program.identity, [job.program.command[0]], names, is_own=True)
+    found = _mentioned(invocation, invocation.program.identity, [invocation.program.command[0]], names, is_own=True)
     for group in groups.values():
-        if paths := paths_read(job.host, job.places, group):
+        if paths := paths_read(invocation.host, invocation.movable, group):
             is_own = not all(map(is_outside_project, group["files"]))
             programs = {name: digest for name, digest in group["programs"].items() if digest}
-            found |= _mentioned(job, [group["files"], programs], paths, names, is_own=is_own)
+            found |= _mentioned(invocation, [group["files"], programs], paths, names, is_own=is_own)
     return found - recorded
 
 
-def variable_change(job: Job, groups: Groups) -> str | None:
+def variable_change(invocation: Invocation, groups: Groups) -> str | None:
     """Name a variable that was not set for the recorded build and may matter, if there is one."""
     if not facts_in(groups.values(), f"${SEARCHED} "):
         return "an earlier kcache built it, which did not know all the variables that it reads"
-    name = min(mentioned_now(job, groups), default=None)
+    name = min(mentioned_now(invocation, groups), default=None)
     return name and f"the variable {name} changed"
 
 
-def _mentioned(job: Job, contents: object, paths: Sequence[str], names: Sequence[str], *, is_own: bool) -> set[str]:
+def _mentioned(
+    invocation: Invocation, contents: object, paths: Sequence[str], names: Sequence[str], *, is_own: bool
+) -> set[str]:
     """Search the files, unless this host has searched such `contents` for these names before."""
     token = f"mentions {short_hash(repr([contents, names, is_own]))}"
 
     def search() -> set[str]:
-        if (noted := job.host.hashes.noted(token)) is not None:
+        if (noted := invocation.host.hashes.noted(token)) is not None:
             return set(noted.split())
         found: set[str] = set()
         for path in paths:
@@ -70,10 +72,10 @@ def _mentioned(job: Job, contents: object, paths: Sequence[str], names: Sequence
                 # A script with a compiler's name is a wrapper.
                 if data[:2] == b"#!" or not _NOT_SEARCHED.fullmatch(os.path.normpath(path)):
                     found.update(_mentioned_in(path, data, names, is_own))
-        job.host.hashes.note(token, " ".join(found))
+        invocation.host.hashes.note(token, " ".join(found))
         return found
 
-    return set(job.host.once(token, search))
+    return set(invocation.host.once(token, search))
 
 
 def _mentioned_in(path: str, data: Searchable, names: Sequence[str], is_own: bool) -> Sequence[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from kernel_cache.compiler.dependencies import facts
-from kernel_cache.compiler.dependencies.places import is_system
+from kernel_cache.compiler.dependencies.movable_folders import is_system
 from kernel_cache.compiler.dependencies.reads import InputChangedError, Reads
 from kernel_cache.compiler.scratch import Scratch
 from kernel_cache.compiler.watch import events

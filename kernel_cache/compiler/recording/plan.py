@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.facts import PLAN, STEPS, Fact, facts_in, short_hash
-from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.invocation import Invocation
 from kernel_cache.compiler.program import family_of
 from kernel_cache.compiler.scratch import ROOT_LINK, SEARCH_PATH_VARIABLES, Scratch, open_scratch
 from kernel_cache.compiler.watch import events
@@ -25,77 +25,82 @@ _HANDED_ON = (*SEARCH_PATH_VARIABLES, *variables.OF_CC, *variables.LESSER, *vari
 _NEW_IN_EACH_SHELL = ("_", "OLDPWD", "SHLVL")
 
 
-def learn_plan(job: Job, scratch: Scratch) -> list[Fact]:
-    """Return the plan's facts for a job that has just been compiled. It has none if no compiler can be asked."""
-    family = job.program.family if job.is_plain_driver() else None
-    if family in ("gcc", "clang") and not job.why_doubtful():
+def learn_plan(invocation: Invocation, scratch: Scratch) -> list[Fact]:
+    """Return the plan's facts for what has just been compiled. It has none if no compiler can be asked."""
+    family = invocation.program.family if invocation.is_plain_driver() else None
+    if family in ("gcc", "clang") and not invocation.why_doubtful():
         return []  # these read only their documented variables, unless a specs file tells them to
     seen = (event for trace in scratch.traces for event in trace.events)
     families = [family, *(family_of(event.path) for event in seen if event.action == events.RUN and event.mode)]
     flag = next((_FLAGS[each] for each in families if each), None)
-    return _ask(job, flag) if flag and job.question(flag) else []
+    return _ask(invocation, flag) if flag and invocation.question(flag) else []
 
 
-def plan_change(job: Job, groups: Groups, recorded: list[Fact]) -> str | None:
+def plan_change(invocation: Invocation, groups: Groups, recorded: list[Fact]) -> str | None:
     """Say how the compiler's plan differs from the one in a record, if it does."""
-    if job.host.hashes.noted(_token(job, groups)) is not None:
+    if invocation.host.hashes.noted(_token(invocation, groups)) is not None:
         return None
-    if recorded[0].subject not in _FLAGS.values() or _ask(job, recorded[0].subject) != recorded:
-        name = os.path.basename(job.program.command[0])
+    if recorded[0].subject not in _FLAGS.values() or _ask(invocation, recorded[0].subject) != recorded:
+        name = os.path.basename(invocation.program.command[0])
         return f"{name} would run other commands in this environment; see them with {recorded[0].subject}"
-    remember_plan(job, groups)
+    remember_plan(invocation, groups)
     return None
 
 
-def remember_plan(job: Job, groups: Groups) -> None:
+def remember_plan(invocation: Invocation, groups: Groups) -> None:
     if facts_in(groups.values(), f"${PLAN} "):
-        job.host.hashes.note(_token(job, groups))
+        invocation.host.hashes.note(_token(invocation, groups))
 
 
-def _token(job: Job, groups: Groups) -> str:
+def _token(invocation: Invocation, groups: Groups) -> str:
     """Return a hash of all that a plan depends on: the environment, the question, and what a wrapper reads."""
 
     def environment() -> str:
         names = (name for name in sorted(os.environ) if name not in _NEW_IN_EACH_SHELL and name[:7] != "KCACHE_")
         return short_hash(repr([(name, os.environ[name]) for name in names]))
 
-    return short_hash(repr([job.host.once("environment", environment), job.root, job.question(""), *groups]))
+    return short_hash(
+        repr([invocation.host.once("environment", environment), invocation.root, invocation.question(""), *groups])
+    )
 
 
-def _ask(job: Job, flag: str) -> list[Fact]:
-    question = job.question(flag)
+def _ask(invocation: Invocation, flag: str) -> list[Fact]:
+    question = invocation.question(flag)
 
     def ask() -> list[Fact]:
-        with suppress(CompileError), open_scratch(job.name, job.root, runs_in_root=job.runs_in_root) as scratch:
+        with (
+            suppress(CompileError),
+            open_scratch(invocation.name, invocation.root, runs_in_root=invocation.runs_in_root) as scratch,
+        ):
             command = [scratch.stand_in(word) for word in question]
-            is_wrapped = not job.is_plain_driver()
+            is_wrapped = not invocation.is_plain_driver()
             # A wrapper that goes on to use the output fails, but by then the compiler has answered.
             answer = scratch.ask(command, watch_variables=_HANDED_ON if is_wrapped else None)
             if lines := re.findall(_PLAN_LINE, answer):
-                plan = Fact(PLAN, short_hash(_portable(job, scratch, "\n".join(lines))), flag)
-                return [plan, Fact(STEPS, short_hash(_steps(job, scratch)), flag)] if is_wrapped else [plan]
+                plan = Fact(PLAN, short_hash(_portable(invocation, scratch, "\n".join(lines))), flag)
+                return [plan, Fact(STEPS, short_hash(_steps(invocation, scratch)), flag)] if is_wrapped else [plan]
         return []
 
-    return job.host.once(("plan", job.root, job.places.identity, *question), ask)
+    return invocation.host.once(("plan", invocation.root, invocation.movable.identity, *question), ask)
 
 
-def _steps(job: Job, scratch: Scratch) -> str | None:
+def _steps(invocation: Invocation, scratch: Scratch) -> str | None:
     """Which programs and libraries a wrapper runs, and which documented variables it gives them."""
     steps = set()
     for action, path, mode in (event for trace in scratch.traces for event in trace.events):
         if action == events.VARIABLE:
-            steps.add(_portable(job, scratch, path))
+            steps.add(_portable(invocation, scratch, path))
         elif (
             mode
-            and path != job.program.command[0]
+            and path != invocation.program.command[0]
             and (action == events.RUN or re.search(r"/lib[^/]*\.so\.\d+$", path))
         ):
-            steps.add(job.host.hashes.digest(scratch.locate(path), remember=True) or "")
+            steps.add(invocation.host.hashes.digest(scratch.locate(path), remember=True) or "")
     return "\n".join(sorted(steps)) or None
 
 
-def _portable(job: Job, scratch: Scratch, text: str) -> str:
+def _portable(invocation: Invocation, scratch: Scratch, text: str) -> str:
     """The text without this host's paths, the quotes that depend on them, and the names of temporary files."""
     text = re.sub(r'["\\]', "", text).replace(f"{scratch.path}/{ROOT_LINK}", ROOT_LINK)
     text = re.sub(rf"{re.escape(scratch.path)}[^\s,]*|tmpxft_\w+", "TEMPORARY", text)
-    return job.places.hide(text).replace("!\0", "\0")
+    return invocation.movable.hide(text).replace("!\0", "\0")

@@ -13,7 +13,7 @@ from typing import Any
 from kernel_cache.compiler.dependencies import variables
 from kernel_cache.compiler.dependencies.facts import facts_in, short_hash
 from kernel_cache.compiler.dependencies.search import paths_read, searchable
-from kernel_cache.compiler.job import Job
+from kernel_cache.compiler.invocation import Invocation
 from kernel_cache.compiler.scratch import SEARCH_PATH_VARIABLES
 from kernel_cache.errors import UncacheableError
 from kernel_cache.hardware import opencl
@@ -43,24 +43,24 @@ class KeyWithoutSecrets(KernelKey):
         return fields | {name: _masked(fields[name], values) for name in _FIELDS_WITH_FLAGS if name in fields}
 
 
-def without_secrets(job: Job, pack: KernelPack, messages: Collection[str], groups: Groups) -> KernelPack:
+def without_secrets(invocation: Invocation, pack: KernelPack, messages: Collection[str], groups: Groups) -> KernelPack:
     """Return the pack with its `messages` masked. Raise UncacheableError if another part or the record has a value."""
-    if not job.may_read_any_variable and not job.why_doubtful():
+    if not invocation.may_read_any_variable and not invocation.why_doubtful():
         return pack  # a plain compiler reads only its own settings
     results = [pack.binary, pack.raw, *(data for label, data in pack.files.items() if label not in messages)]
     names = [name for group in groups.values() for leaves in group["absent"].values() for name in leaves]
     results.append(os.fsencode("\0".join([*names, *(fact.subject for fact in facts_in(groups.values()))])))
     printed = {label: os.fsdecode(pack.files[label]) for label in messages}
-    given = repr(job.fields(job.places))
+    given = repr(invocation.fields(invocation.movable))
     in_results, in_messages = {}, {}
     for name, value in _private_values().items():
         # What the user wrote in a flag is meant to be compiled in.
-        is_meant = name in job.named_variables or value in given
+        is_meant = name in invocation.named_variables or value in given
         if not is_meant and any(spelling in data for spelling in _spellings(value) for data in results):
             in_results[name] = value
         if any(value in text for text in printed.values()):
             in_messages[name] = value
-    taken = _not_from_files(job, groups, in_results | in_messages)
+    taken = _not_from_files(invocation, groups, in_results | in_messages)
     if name := min(taken.keys() & in_results.keys(), default=""):
         raise UncacheableError(f"it holds the value of the variable {name}, which may be a secret")
     if not taken:
@@ -82,19 +82,19 @@ def _spellings(value: str) -> set[bytes]:
     return {os.fsencode(value), json.dumps(value)[1:-1].encode()}
 
 
-def _not_from_files(job: Job, groups: Groups, values: Mapping[str, str]) -> dict[str, str]:
+def _not_from_files(invocation: Invocation, groups: Groups, values: Mapping[str, str]) -> dict[str, str]:
     """Leave out the values that the build could as well have taken from a file or a path, such as a target's name."""
     left = {name: value for name, value in values.items() if not _is_path_here(value)}
     if not left:
         return left
-    places = job.places
+    movable = invocation.movable
     paths = [
-        job.program.command[0],
-        *(path for group in groups.values() for path in paths_read(job.host, places, group)),
+        invocation.program.command[0],
+        *(path for group in groups.values() for path in paths_read(invocation.host, movable, group)),
     ]
-    folders = [places.path_of(folder) for group in groups.values() for folder in group["absent"]]
-    subjects = [places.path_of(fact.subject) for fact in facts_in(groups.values())]
-    on_disk = "\0".join([*paths, *filter(os.path.lexists, [*folders, *subjects]), os.path.realpath(job.root)])
+    folders = [movable.path_of(folder) for group in groups.values() for folder in group["absent"]]
+    subjects = [movable.path_of(fact.subject) for fact in facts_in(groups.values())]
+    on_disk = "\0".join([*paths, *filter(os.path.lexists, [*folders, *subjects]), os.path.realpath(invocation.root)])
     left = {name: value for name, value in left.items() if value not in on_disk}
     for path in paths:
         if not left:

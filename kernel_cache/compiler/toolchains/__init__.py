@@ -31,7 +31,7 @@ def toolchain_for(kernel: Kernel, host: Host) -> Toolchain:
 
 
 def _native_architecture(kernel: Kernel) -> str | None:
-    from kernel_cache.runtime.devices.registry import get_device  # noqa: PLC0415 (most builds need no device)
+    from kernel_cache.loader.devices.registry import get_device  # noqa: PLC0415 (most builds need no device)
 
     try:
         return get_device("cuda").architecture

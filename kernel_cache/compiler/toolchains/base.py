@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kernel_cache.compiler.dependencies import variables
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.flags import anchor, without_depfile_flags
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.job import FUNCTION_FIELDS, Job, Output
+from kernel_cache.compiler.invocation import FUNCTION_FIELDS, Invocation, Output
 from kernel_cache.compiler.program import Program, fingerprint
 from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.errors import CompileError, printable
@@ -20,8 +20,8 @@ from kernel_cache.source.kernel import Kernel
 from kernel_cache.source.languages import BY_SUFFIX, language_of
 
 
-class Toolchain(Job):
-    """A job that compiles one Kernel."""
+class Toolchain(Invocation):
+    """An invocation that compiles one Kernel."""
 
     # Every key holds it, so changing it empties every cache.
     name_in_keys: str
@@ -46,22 +46,22 @@ class Toolchain(Job):
         yield from super().given_texts()
         yield from ((f"the flag {define}", define) for define in self.defines())
         yield "its body", self.kernel.text or ""
-        yield from ((f"the variable {name}", value) for name, value in self._declared_variables(self.places).items())
+        yield from ((f"the variable {name}", value) for name, value in self._declared_variables(self.movable).items())
 
-    def fields(self, places: Places) -> dict[str, Any]:
+    def fields(self, movable: MovableFolders) -> dict[str, Any]:
         kernel = self.kernel
-        names = places.for_key(kernel.sources)
+        names = movable.for_key(kernel.sources)
         digests = dict(zip(names, map(self._digest, kernel.sources), strict=True))
         is_overridden = kernel.is_language_stated and set(map(language_of, kernel.sources)) != {kernel.language}
-        fields = self.common_fields(places, self.words()) | {
+        fields = self.common_fields(movable, self.words()) | {
             "toolchain": self.name_in_keys,
             "source": digests if kernel.text is None else {"body": fingerprint(kernel.text)},
             "source_order": names if kernel.more_sources else None,
             "language": kernel.language if is_overridden else None,
             "defines": dict(kernel.defines),
-            "include_dirs": places.for_key(kernel.include_dirs),
-            "inputs": places.for_key(kernel.inputs),
-            "env": {name: fingerprint(value) for name, value in self._declared_variables(places).items()},
+            "include_dirs": movable.for_key(kernel.include_dirs),
+            "inputs": movable.for_key(kernel.inputs),
+            "env": {name: fingerprint(value) for name, value in self._declared_variables(movable).items()},
             "arch": kernel.arch,
         }
         return {name: value for name, value in fields.items() if value not in ((), [], {}, None)} | function_fields(
@@ -168,8 +168,8 @@ class Toolchain(Job):
     def _anchored(self, flags: Sequence[str]) -> list[str]:
         return list(flags) if self.runs_in_root or not flags else anchor(flags, self.root)[0]
 
-    def _declared_variables(self, places: Places) -> dict[str, str]:
-        return {name: variables.for_key(os.environ[name], places) for name in self.kernel.env if name in os.environ}
+    def _declared_variables(self, movable: MovableFolders) -> dict[str, str]:
+        return {name: variables.for_key(os.environ[name], movable) for name in self.kernel.env if name in os.environ}
 
 
 def function_fields(kernel: Kernel) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kernel_cache.compiler.dependencies import variables
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.dependencies.reads import Reads
 from kernel_cache.compiler.flags import SOURCE_SUFFIXES, TRACE_LINK, is_link_input, with_previous
 from kernel_cache.compiler.host import Host
@@ -78,9 +78,9 @@ class CcToolchain(FunctionToolchain):
         # What the last compile ran, for `list_reads` and `preprocessed`.
         self._link_trace, self._objcopy, self._sources = "", "", list[tuple[str, str]]()
 
-    def fields(self, places: Places) -> dict[str, Any]:
+    def fields(self, movable: MovableFolders) -> dict[str, Any]:
         kind = "object" if self._as_object else "library"
-        return super().fields(places) | {"target": self.host.once("target", host_target), "output": kind}
+        return super().fields(movable) | {"target": self.host.once("target", host_target), "output": kind}
 
     def version(self, scratch: Scratch) -> str:
         return self._probe(scratch).version

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from kernel_cache.compiler.dependencies import variables
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.dependencies.reads import Reads
 from kernel_cache.compiler.depfile import parse_depfile
 from kernel_cache.compiler.flags import anchor
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.job import Output
+from kernel_cache.compiler.invocation import Output
 from kernel_cache.compiler.program import identify
 from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.compiler.toolchains.base import Toolchain
@@ -39,9 +39,9 @@ class CommandToolchain(Toolchain):
     def paths(self) -> list[str]:
         return [*super().paths(), os.environ.get("PYTHONPATH", "")]
 
-    def fields(self, places: Places) -> dict[str, Any]:
-        command, flags = places.for_key(self.program.command[1:]), places.for_key(self.kernel.flags)
-        return super().fields(places) | {"command": command, "outputs": self.kernel.outputs, "flags": flags}
+    def fields(self, movable: MovableFolders) -> dict[str, Any]:
+        command, flags = movable.for_key(self.program.command[1:]), movable.for_key(self.kernel.flags)
+        return super().fields(movable) | {"command": command, "outputs": self.kernel.outputs, "flags": flags}
 
     def given_flags(self) -> list[str]:
         return list(self.kernel.flags)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.job import Output
+from kernel_cache.compiler.invocation import Output
 from kernel_cache.compiler.program import Program
 from kernel_cache.compiler.scratch import Scratch
 from kernel_cache.compiler.toolchains.base import Toolchain, function_fields

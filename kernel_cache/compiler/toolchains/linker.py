@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernel_cache.compiler.dependencies import variables
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.dependencies.reads import Reads
 from kernel_cache.compiler.flags import TRACE_LINK, anchor, library_places
 from kernel_cache.compiler.host import Host
-from kernel_cache.compiler.job import Job, Output
+from kernel_cache.compiler.invocation import Invocation, Output
 from kernel_cache.compiler.recording.listed import Lister
 from kernel_cache.compiler.scratch import STAND_IN, Scratch
 from kernel_cache.compiler.toolchains import cc
@@ -19,7 +19,7 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.source.kernel import Kernel
 
 
-class LinkJob(Job):
+class LinkInvocation(Invocation):
     """Links the objects of several kernels into one library."""
 
     keyed_variables = variables.OF_CC
@@ -39,8 +39,8 @@ class LinkJob(Job):
     def words(self) -> list[str]:
         return [*self.program.command[1:], *self._flags]
 
-    def fields(self, places: Places) -> dict[str, Any]:
-        return self.common_fields(places, self.words()) | {
+    def fields(self, movable: MovableFolders) -> dict[str, Any]:
+        return self.common_fields(movable, self.words()) | {
             "toolchain": "linker",
             "target": host_target(),
             "kernels": [
@@ -103,11 +103,11 @@ class LinkJob(Job):
                     raise scratch.failure(f"{clash}; link them separately")
 
     def _libraries(self, flags: Sequence[str]) -> dict[str, str | None]:
-        def first(places: list[str]) -> str | None:
-            paths = (os.path.join(self.root, place) for place in places)
+        def first(movable: list[str]) -> str | None:
+            paths = (os.path.join(self.root, place) for place in movable)
             return next(map(os.path.realpath, filter(os.path.isfile, paths)), None)
 
-        return {library: first(places) for library, places in library_places(flags).items()}
+        return {library: first(movable) for library, movable in library_places(flags).items()}
 
     def _cpu_features(self) -> list[str]:
         return sorted({feature for pack in self._objects for feature in pack.json_info.needs.cpu_features})

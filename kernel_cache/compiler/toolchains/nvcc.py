@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from kernel_cache.compiler.dependencies import variables
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.dependencies.reads import Reads
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import identify
@@ -41,9 +41,9 @@ class NvccToolchain(FunctionToolchain):
         self.runs_in_root = wants_line_tables([*self.words(), *" ".join(self.environment.values()).split()])
         self._sources: list[str] = []
 
-    def fields(self, places: Places) -> dict[str, Any]:
+    def fields(self, movable: MovableFolders) -> dict[str, Any]:
         relocatable = {"relocatable": True} if self._is_relocatable() else {}
-        return super().fields(places) | {"output": self.kernel.output} | relocatable
+        return super().fields(movable) | {"output": self.kernel.output} | relocatable
 
     def version(self, scratch: Scratch) -> str:
         command = [*self.command(), "--version"]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from glob import escape, glob
 from typing import Any
 
-from kernel_cache.compiler.dependencies.places import Places
+from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 from kernel_cache.compiler.dependencies.reads import Reads
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import Program, home_of
@@ -35,9 +35,9 @@ class NvrtcToolchain(FunctionToolchain):
         super().__init__(kernel, host, host.once("nvrtc", lambda: _find_library(host)))
         self.runs_in_root = wants_line_tables(kernel.flags)
 
-    def fields(self, places: Places) -> dict[str, Any]:
+    def fields(self, movable: MovableFolders) -> dict[str, Any]:
         relocatable = {"relocatable": True} if self._is_relocatable() else {}
-        return super().fields(places) | {"output": self.kernel.output} | relocatable
+        return super().fields(movable) | {"output": self.kernel.output} | relocatable
 
     def version(self, scratch: Scratch) -> str:
         command = [*_WORKER, START_MARK, *self.program.command]

@@ -16,11 +16,11 @@ from kernel_cache.compiler.scratch import Scratch, in_project
 from kernel_cache.compiler.toolchains.functions import Compiled, FunctionToolchain
 from kernel_cache.errors import CompileError
 from kernel_cache.hardware.opencl import SUFFIX, VARIABLES, describe_device
+from kernel_cache.loader.devices.registry import get_device
 from kernel_cache.pack.binary.symbols import describe_missing_function
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.pack.signature import parse_signature
-from kernel_cache.runtime.devices.registry import get_device
 from kernel_cache.source.kernel import Kernel
 
 # Some drivers' own caches go by the text of the source, and do not see a header change.

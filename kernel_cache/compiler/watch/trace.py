@@ -38,7 +38,7 @@ class Trace(NamedTuple):
     status: int
     events: list[Event]
     parts: list[str]
-    stamps: dict[tuple[str, bool], tuple[int, ...]]  # see `Recorder.stamps`
+    stamps: dict[tuple[str, bool], tuple[int, ...]]  # see `EventDecoder.stamps`
     seconds: float = 0.0  # about what the command would have taken unwatched
 
 

@@ -12,7 +12,7 @@ import select
 import time
 
 from kernel_cache.compiler.watch import events
-from kernel_cache.compiler.watch.recorder import Recorder
+from kernel_cache.compiler.watch.decoder import EventDecoder
 from kernel_cache.compiler.watch.seccomp import adopt_orphans, signal_when_parent_ends
 from kernel_cache.compiler.watch.starter import Starter
 from kernel_cache.inheritance import signal
@@ -42,18 +42,18 @@ def main(folder: str, variables: str, *command: str) -> "NoReturn":
 
 def _watch(folder: str, variables: str, command: tuple[str, ...]) -> None:
     try:
-        recorder = Recorder(variables.split(",") if variables else [], folder)
-        tree = _Tree(command, recorder)
+        decoder = EventDecoder(variables.split(",") if variables else [], folder)
+        tree = _Tree(command, decoder)
     except OSError as error:
         _report(folder, {"refusal": error.strerror})
         return
     seconds = tree.serve_the_command()
     tree.serve_stragglers()
     if tree.has_processes:
-        recorder.doubt("it leaves a process running")
+        decoder.doubt("it leaves a process running")
     report = {"status": tree.status, "seconds": seconds, "is_disturbed": tree.is_disturbed()}
     tree.say_why_it_did_not_start()
-    _report(folder, report | {"events": recorder.seen, "stamps": recorder.stamps})
+    _report(folder, report | {"events": decoder.seen, "stamps": decoder.stamps})
     if tree.has_processes and os.fork() == 0:
         tree.serve_unrecorded()
 
@@ -61,16 +61,16 @@ def _watch(folder: str, variables: str, command: tuple[str, ...]) -> None:
 class _Tree:
     """The command's process and its descendants. `status` is the command's, as `subprocess` gives it."""
 
-    def __init__(self, command: tuple[str, ...], recorder: Recorder) -> None:
+    def __init__(self, command: tuple[str, ...], decoder: EventDecoder) -> None:
         self.status: int | None = None
         self.has_processes = True
-        self._recorder = recorder
+        self._decoder = decoder
         self._was_told_to_stop = False
         self._program = command[0]
         self._pid = 0
         adopt_orphans()
         self._wakeups, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._starter = Starter(command, recorder.handed_descriptors, self._wake)
+        self._starter = Starter(command, decoder.handed_descriptors, self._wake)
         self._listener = self._starter.start()
         self._poll = select.poll()
         self._poll.register(self._listener.descriptor, select.POLLIN)
@@ -95,10 +95,10 @@ class _Tree:
         """Whether a call may have failed because it was watched."""
         # A lost call shows as a gap before the next one, so there must be one after the command's last.
         self._starter.make_last_call()
-        while self._recorder.seen.pop((events.LOOK, os.fsencode(events.LAST_MARK)), None) is None:
+        while self._decoder.seen.pop((events.LOOK, os.fsencode(events.LAST_MARK)), None) is None:
             self._serve(None)
         if self._listener.has_lost_a_call and self._was_told_to_stop:
-            self._recorder.doubt("a signal interrupted it")
+            self._decoder.doubt("a signal interrupted it")
             return False  # whoever sent the signal does not want it to run again
         return self._listener.has_lost_a_call
 
@@ -121,7 +121,7 @@ class _Tree:
         """The command is held at its first call. So it has not run yet, and has taken over no handler of ours."""
         self._pid = pid
         try:
-            self._recorder.check_sight(pid)
+            self._decoder.check_sight(pid)
         except OSError:
             os.kill(pid, signal.SIGKILL)
             raise
@@ -130,7 +130,7 @@ class _Tree:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, _PARENT_ENDED])  # a mask is inherited
         signal_when_parent_ends(_PARENT_ENDED)
-        self._recorder.note(pid, call, arguments)
+        self._decoder.note(pid, call, arguments)
 
     def _serve(self, milliseconds: float | None) -> None:
         """Wait for the next call, or for a process to end."""
@@ -139,7 +139,7 @@ class _Tree:
                 os.read(self._wakeups, 4096)
                 self._reap()
             elif happened & select.POLLIN:
-                self._listener.answer(self._recorder.note)
+                self._listener.answer(self._decoder.note)
 
     def _reap(self) -> None:
         if self._starter.failure:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 from kernel_cache.errors import ArgumentError, KernelCacheError, brief, suggestion
 from kernel_cache.pack.enums import FusionType, OpPattern, Processor
 from kernel_cache.pack.signature import dtype_name
-from kernel_cache.store.catalog.place import Place
+from kernel_cache.store.catalog.catalog import Catalog
 from kernel_cache.store.catalog.summary import Summary, chips_of
 from kernel_cache.store.key import label_of
 from kernel_cache.store.trees.selection import Criteria, is_chip, is_operator, operator_hint
@@ -37,7 +37,7 @@ class Filters(TypedDict, total=False):
 
 
 class Chosen(NamedTuple):
-    """The chosen names of one place. `problems` has the entries that could not be read, so that no filter can tell."""
+    """The chosen names of one catalog. `problems` has the unreadable entries, which no filter can judge."""
 
     names: list[str]
     problems: dict[str, str]
@@ -64,7 +64,9 @@ class Choice:
             if name not in Filters.__annotations__:
                 raise ArgumentError(f"there is no filter {name!r}{suggestion(name, Filters.__annotations__)}")
         given: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
-        self.patterns = None if patterns is None else [patterns] if isinstance(patterns, str) else list(patterns)
+        if isinstance(patterns, str):  # one name, which `list` would split into letters
+            patterns = [patterns]
+        self.patterns = None if patterns is None else list(patterns)
         self.is_filtered = bool(given) or device is not None or used_since is not None
         self.reads_operators = bool(given.keys() & {"soc", *_OF_OPERATORS})
         self._is_narrow = is_narrow
@@ -80,18 +82,20 @@ class Choice:
         self._criteria = Criteria(**asked, is_relocatable=None) if asked else None
         self._seen_operators: set[str] = set()
 
-    def named_in(self, places: Sequence[Place], unmatched: dict[str, str] | None = None) -> list[list[str]]:
-        """Return each place's names that match. A pattern that matches nowhere raises, or goes in `unmatched`."""
+    def named_in(self, catalogs: Sequence[Catalog], unmatched: dict[str, str] | None = None) -> list[list[str]]:
+        """Return each catalog's names that match. A pattern that matches nowhere raises, or goes in `unmatched`."""
         if self.patterns is None:
-            return [place.names() for place in places]
-        known = [dict.fromkeys(place.names()) for place in places]
-        chosen: list[set[str]] = [set() for _ in places]
+            return [catalog.names() for catalog in catalogs]
+        known = [dict.fromkeys(catalog.names()) for catalog in catalogs]
+        chosen: list[set[str]] = [set() for _ in catalogs]
         for pattern in self.patterns:
             try:
                 found = [self._matches(names, pattern) for names in known]
                 if not any(found):
-                    hint = suggestion(pattern, {label_of(name) for place in places for name in place.names()[:5000]})
-                    where = " or ".join(place.label for place in places)
+                    hint = suggestion(
+                        pattern, {label_of(name) for catalog in catalogs for name in catalog.names()[:5000]}
+                    )
+                    where = " or ".join(catalog.label for catalog in catalogs)
                     raise KernelCacheError(f"there is no entry {pattern!r} in {where}{hint}")
             except KernelCacheError as error:
                 if unmatched is None:
@@ -102,23 +106,23 @@ class Choice:
                 names.update(more)
         return list(map(sorted, chosen))
 
-    def summaries(self, place: Place, names: Iterable[str]) -> Iterator[Summary]:
+    def summaries(self, catalog: Catalog, names: Iterable[str]) -> Iterator[Summary]:
         """Yield those that pass the filters, with just the operators that do, and those that have a problem."""
-        for summary in place.summaries(names, with_requests=self.reads_operators):
+        for summary in catalog.summaries(names, with_requests=self.reads_operators):
             if self._criteria is not None:
                 self._seen_operators.update(each.op for each in summary.operators)
                 summary.operators = [each for each in summary.operators if self._criteria.cost(each)]
             if summary.problem or self._admits(summary):
                 yield summary
 
-    def among(self, places: Sequence[Place], unmatched: dict[str, str] | None = None) -> list[Chosen]:
-        """Return what is chosen in each place. With no filter, nothing is read."""
+    def among(self, catalogs: Sequence[Catalog], unmatched: dict[str, str] | None = None) -> list[Chosen]:
+        """Return what is chosen in each catalog. With no filter, nothing is read."""
         chosen = []
-        for place, names in zip(places, self.named_in(places, unmatched), strict=True):
+        for catalog, names in zip(catalogs, self.named_in(catalogs, unmatched), strict=True):
             if not self.is_filtered:
                 chosen.append(Chosen(names, {}))
                 continue
-            problems = {each.name: each.problem for each in self.summaries(place, names)}
+            problems = {each.name: each.problem for each in self.summaries(catalog, names)}
             good = [name for name, problem in problems.items() if not problem]
             chosen.append(Chosen(good, {name: problem for name, problem in problems.items() if problem}))
         return chosen

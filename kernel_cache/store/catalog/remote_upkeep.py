@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernel_cache.errors import KernelCacheError, NewerFormatError, UntrustedError
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.catalog.remote_place import RemotePlace
+from kernel_cache.store.catalog.remote_catalog import RemoteCatalog
 from kernel_cache.store.formats.deps import Record, entry_name
 from kernel_cache.store.formats.job_list import JOB_SUFFIX, LIST_START, job_of
 from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, check_info
@@ -28,21 +28,21 @@ _LEFTOVER = rf"(_[0-9a-f]{{32}}|\{JOB_SUFFIX})\{LEASE_SUFFIX}$|(^|[/.])[0-9a-f]{
 _LEFTOVER_SECONDS = 86400  # far longer than any upload or lease, and than any clock is wrong
 
 
-def remote_stats(places: Sequence[RemotePlace]) -> dict[str, Any]:
-    summaries = [each for place in places for each in place.summaries(place.names(), with_requests=False)]
+def remote_stats(catalogs: Sequence[RemoteCatalog]) -> dict[str, Any]:
+    summaries = [each for catalog in catalogs for each in catalog.summaries(catalog.names(), with_requests=False)]
     runtimes = Counter(each.history.get("runtime") or "other" for each in summaries)
     return {
-        "remote": " ".join(place.label for place in places),
+        "remote": " ".join(catalog.label for catalog in catalogs),
         "entries": len(summaries),
         "bytes": sum(each.total_size or 0 for each in summaries),
         "runtimes": dict(runtimes.most_common()),
-        "jobs": sorted({job_of(name) for place in places for name in _job_lists(place)}),
+        "jobs": sorted({job_of(name) for catalog in catalogs for name in _job_lists(catalog)}),
     }
 
 
-def judge_remote(place: RemotePlace, names: Iterable[str], trust: "Trust | None") -> Iterator[Verdict]:
+def judge_remote(catalog: RemoteCatalog, names: Iterable[str], trust: "Trust | None") -> Iterator[Verdict]:
     """Download and verify each entry, as a job would."""
-    for name, found in in_flight(place.connection, ((name, place.size(name)) for name in names), fetch_entries):
+    for name, found in in_flight(catalog.connection, ((name, catalog.size(name)) for name in names), fetch_entries):
         try:
             if isinstance(found, KernelCacheError):
                 raise found
@@ -54,28 +54,28 @@ def judge_remote(place: RemotePlace, names: Iterable[str], trust: "Trust | None"
             yield Verdict(name, kinds.get(type(error), Status.DAMAGED), str(error))
 
 
-def remove_from_remote(place: RemotePlace, names: Sequence[str]) -> None:
+def remove_from_remote(catalog: RemoteCatalog, names: Sequence[str]) -> None:
     """Delete entries, and then the dependency records that led only to them."""
-    _delete(place, [name + OBJECT_SUFFIX for name in names])
-    _remove_dead_records(place, place.records(names), set(names))
+    _delete(catalog, [name + OBJECT_SUFFIX for name in names])
+    _remove_dead_records(catalog, catalog.records(names), set(names))
 
 
-def prune_remote(place: RemotePlace, rules: PruneRules, now: float) -> Pruned:
+def prune_remote(catalog: RemoteCatalog, rules: PruneRules, now: float) -> Pruned:
     """An entry whose age is not known is never too old, but it is the first to go for want of room."""
-    summaries = place.summaries(filter(rules.covers, place.names()), with_requests=False)
+    summaries = catalog.summaries(filter(rules.covers, catalog.names()), with_requests=False)
     entries = sorted((each for each in summaries if not each.is_newer), key=lambda each: each.used_at or 0)
-    verdicts = judge_remote(place, [each.name for each in entries], None) if rules.damaged else ()
+    verdicts = judge_remote(catalog, [each.name for each in entries], None) if rules.damaged else ()
     damaged = {verdict.name for verdict in verdicts if verdict.status is Status.DAMAGED}
     due, kept = list[str](), list[str]()
     for entry in entries:
         is_due = entry.name in damaged or _is_older(entry.used_at, rules.max_age, now)
         (due if is_due else kept).append(entry.name)
-    removed = due + rules.trim(kept, place.size)
+    removed = due + rules.trim(kept, catalog.size)
     if not rules.dry_run:
-        _delete(place, [name + OBJECT_SUFFIX for name in removed])
-        _remove_dead_records(place, place.records(), set(removed))
-        _delete(place, _leftovers(place, rules.max_age if rules.among is None else inf, now))
-    return Pruned(removed, sum(map(place.size, removed)))
+        _delete(catalog, [name + OBJECT_SUFFIX for name in removed])
+        _remove_dead_records(catalog, catalog.records(), set(removed))
+        _delete(catalog, _leftovers(catalog, rules.max_age if rules.among is None else inf, now))
+    return Pruned(removed, sum(map(catalog.size, removed)))
 
 
 def _check(name: str, pack: KernelPack, trust: "Trust | None") -> None:
@@ -86,27 +86,27 @@ def _check(name: str, pack: KernelPack, trust: "Trust | None") -> None:
         trust.check(name, pack)
 
 
-def _leftovers(place: RemotePlace, max_age: float, now: float) -> list[str]:
+def _leftovers(catalog: RemoteCatalog, max_age: float, now: float) -> list[str]:
     """Return what dead writers have left, and the lists of jobs that have not run for `max_age`."""
-    ages = dict.fromkeys(_job_lists(place), max_age)
-    ages |= {name: _LEFTOVER_SECONDS for name in place.objects if re.search(_LEFTOVER, name)}
-    return [name for name, age in ages.items() if _is_older(place.objects[name].stored_at, age, now)]
+    ages = dict.fromkeys(_job_lists(catalog), max_age)
+    ages |= {name: _LEFTOVER_SECONDS for name in catalog.objects if re.search(_LEFTOVER, name)}
+    return [name for name, age in ages.items() if _is_older(catalog.objects[name].stored_at, age, now)]
 
 
-def _remove_dead_records(place: RemotePlace, records: Iterable[Record], gone: set[str]) -> None:
-    live, dead = set(place.candidates()) - gone, []
+def _remove_dead_records(catalog: RemoteCatalog, records: Iterable[Record], gone: set[str]) -> None:
+    live, dead = set(catalog.candidates()) - gone, []
     for record in records:
         entries = {entry_name(record.name, str(result.digest)) for result in record.results}
         if entries and not entries & live:
             dead.append(record.name)
-    _delete(place, dead)
+    _delete(catalog, dead)
 
 
-def _job_lists(place: RemotePlace) -> list[str]:
+def _job_lists(catalog: RemoteCatalog) -> list[str]:
     """Others name files so too, as Slurm's users do their scripts, so each is known by its first bytes."""
-    names = [name for name in place.objects if name.endswith(JOB_SUFFIX) and not {"/", ":"} & set(name)]
-    ranges = (((name, 0, len(LIST_START)), 0) for name in names if place.objects[name].size)
-    starts = in_flight(place.connection, ranges, lambda remote, batch: remote.get_ranges(batch))
+    names = [name for name in catalog.objects if name.endswith(JOB_SUFFIX) and not {"/", ":"} & set(name)]
+    ranges = (((name, 0, len(LIST_START)), 0) for name in names if catalog.objects[name].size)
+    starts = in_flight(catalog.connection, ranges, lambda remote, batch: remote.get_ranges(batch))
     return [name for (name, _, _), start in starts if start == LIST_START]
 
 
@@ -114,5 +114,5 @@ def _is_older(moment: float | None, age: float, now: float) -> bool:
     return moment is not None and now - moment >= age
 
 
-def _delete(place: RemotePlace, objects: Sequence[str]) -> None:
-    call_for_all(place.connection, objects, lambda remote, batch: remote.delete(batch))
+def _delete(catalog: RemoteCatalog, objects: Sequence[str]) -> None:
+    call_for_all(catalog.connection, objects, lambda remote, batch: remote.delete(batch))

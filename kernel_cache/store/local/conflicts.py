@@ -18,7 +18,7 @@ from kernel_cache.store.local.directory import Directory, delete_files, stored_s
 from kernel_cache.store.local.entry_files import entry_files, guess_entry_files, size_on_disk
 from kernel_cache.store.local.leftovers import discard_drafts, drafts, is_draft_of_orphan
 from kernel_cache.store.local.ownership import first_in_the_way, is_stamped
-from kernel_cache.store.put import NameTakenError, Placed, Put, TooLargeError
+from kernel_cache.store.put import NameTakenError, Put, Stored, TooLargeError
 
 if TYPE_CHECKING:
     from kernel_cache.store.formats.signing import Trust
@@ -36,7 +36,7 @@ class _Occupant(Enum):
     ORPHAN = auto()  # a binary with no JSON
 
 
-def place_new(directory: Directory, put: Put, max_size: float) -> Placed | None:
+def place_new(directory: Directory, put: Put, max_size: float) -> Stored | None:
     """Store a keyed pack whose name is free, which needs no lock. Return None if anything is in the way.
 
     Writers of a plain name may have different suffixes, and then the first link would decide nothing.
@@ -49,7 +49,7 @@ def place_new(directory: Directory, put: Put, max_size: float) -> Placed | None:
         return None
 
 
-def place(directory: Directory, put: Put, max_size: float, trust: "Trust | None") -> Placed:
+def place(directory: Directory, put: Put, max_size: float, trust: "Trust | None") -> Stored:
     """Store a pack unless a good entry has the name. The caller holds the entry's lock, if it can."""
     base = directory.base(put.name)
     for _ in range(_ATTEMPTS):
@@ -60,7 +60,7 @@ def place(directory: Directory, put: Put, max_size: float, trust: "Trust | None"
             if put.digest not in (None, occupant.key_digest):
                 occupant = _Occupant.BROKEN
             elif _stands(occupant, put, trust):
-                return Placed(occupant)
+                return Stored(occupant)
         elif occupant is _Occupant.ORPHAN and _await_publisher(directory, base, put.pack.suffix):
             continue
         if put.digest is None and not put.replace:  # or the name holds a key's hash, or the caller asked for this
@@ -73,7 +73,7 @@ def place(directory: Directory, put: Put, max_size: float, trust: "Trust | None"
     raise KernelCacheError(f"{base}.json: other writers got in the way of storing it, {_ATTEMPTS} times")
 
 
-def _publish(directory: Directory, put: Put, occupant: KernelPack | _Occupant, max_size: float) -> Placed | None:
+def _publish(directory: Directory, put: Put, occupant: KernelPack | _Occupant, max_size: float) -> Stored | None:
     """Write the pack in place of the occupant. Return None if another writer was quicker."""
     base = directory.base(put.name)
     pack, info = put.sealed(base + ".json"), _info_for(put, base)
@@ -86,7 +86,7 @@ def _publish(directory: Directory, put: Put, occupant: KernelPack | _Occupant, m
     if isinstance(occupant, KernelPack) and info is None and put.key is None and (put.pack.path or not occupant.member):
         delete_files(base, [base + ".info"])  # it describes the kernel that was replaced
     is_repair = occupant is _Occupant.BROKEN or occupant is _Occupant.ORPHAN
-    return Placed(pack, True, is_repair, change[0] + saved_info, change[1])
+    return Stored(pack, True, is_repair, change[0] + saved_info, change[1])
 
 
 def _look(directory: Directory, put: Put) -> KernelPack | _Occupant:
@@ -131,13 +131,13 @@ def _was_written_in_place(present: KernelPack, put: Put) -> bool:
     return False
 
 
-def _adopt(directory: Directory, put: Put, base: str, max_size: float) -> Placed:
+def _adopt(directory: Directory, put: Put, base: str, max_size: float) -> Stored:
     pack = put.sealed(base + ".json", in_place=True)
     _check_size(put, stored_size(pack, None), max_size)
     if put.key is not None and not os.path.lexists(base + ".info"):
         directory.write_file(put.name + ".info", put.key.info_bytes())
     directory.write_file(put.name + ".json", pack.raw)
-    return Placed(pack, True, False, len(pack.raw) + size_on_disk(entry_files(base).paths), 1)
+    return Stored(pack, True, False, len(pack.raw) + size_on_disk(entry_files(base).paths), 1)
 
 
 def _check_size(put: Put, size: int, max_size: float) -> None:

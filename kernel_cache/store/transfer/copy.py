@@ -11,8 +11,8 @@ from kernel_cache.closing import Closing
 from kernel_cache.errors import KernelCacheError, NotAKernelError, describe, printable
 from kernel_cache.pack.names import check_new_name
 from kernel_cache.pack.pack import KernelPack
+from kernel_cache.store.catalog.catalog import TreeCatalog
 from kernel_cache.store.catalog.choice import Choice
-from kernel_cache.store.catalog.place import TreePlace
 from kernel_cache.store.formats.bundle_writer import write_bundle
 from kernel_cache.store.formats.deps import Record, entry_name, record_label
 from kernel_cache.store.formats.kpack import NamedFiles, check_info, portable_files
@@ -66,7 +66,7 @@ class Exporter:
         tiers.flush()  # this process's own hits count as use
         self._listing = listing = self._tree.listing().whole()
         self._files_of: dict[str, tuple[str, ...]] = {}
-        ((self.names, problems),) = choice.among([TreePlace(self._tree, listing)])
+        ((self.names, problems),) = choice.among([TreeCatalog(self._tree, listing)])
         self.result = Transfer(problems=listing.unlisted | problems, unknown_operator=choice.unknown_operator())
         self._records = sorted(listing.records)
 
@@ -143,7 +143,7 @@ class Importer(Closing):
         result = self.result
         try:
             pack = read()
-            if pack.source.is_foreign:
+            if pack.source.is_from_elsewhere:
                 check_info(pack)
             if (trust := self._tiers.settings.trusted_keys) is not None:
                 trust.check(name, pack)
@@ -180,7 +180,7 @@ class Importer(Closing):
         listing = tree.listing().whole()
         for folder, reason in listing.unlisted.items():
             self.result.fail(folder, reason)
-        (chosen,) = Choice(names, self._tiers.clock.time()).named_in([TreePlace(tree, listing)])
+        (chosen,) = Choice(names, self._tiers.clock.time()).named_in([TreeCatalog(tree, listing)])
         for name in shown(chosen, len(chosen), progress):
             self.add(name, partial(tree.pack, name), may_be_other_json=True)
         for name in listing.records:

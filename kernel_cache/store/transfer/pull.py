@@ -8,7 +8,7 @@ from kernel_cache.errors import KernelCacheError, RemoteError
 from kernel_cache.pack.names import check_name
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.catalog.choice import Choice
-from kernel_cache.store.catalog.remote_place import RemotePlace
+from kernel_cache.store.catalog.remote_catalog import RemoteCatalog
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.entries import fetch_entries
 from kernel_cache.store.remotes.in_flight import in_flight
@@ -18,7 +18,7 @@ from kernel_cache.store.transfer.copy import Importer, Progress, shown
 
 def pull(connections: Sequence[Connection], importer: Importer, choice: Choice, progress: Progress | None) -> None:
     """Of several remotes that have a name, the first counts. One that cannot be listed is asked for whole names."""
-    places = [RemotePlace(each) for each in connections if issubclass(each.kind, ListableRemote)]
+    places = [RemoteCatalog(each) for each in connections if issubclass(each.kind, ListableRemote)]
     if not places and (choice.patterns is None or choice.is_filtered):
         url = connections[0].url
         raise RemoteError(f"{url}: this remote, like a static host, cannot be listed, so name each entry in full")
@@ -59,7 +59,7 @@ def _pull_from(
     return done
 
 
-def _pull_records(place: RemotePlace, importer: Importer, names: Collection[str]) -> None:
+def _pull_records(place: RemoteCatalog, importer: Importer, names: Collection[str]) -> None:
     for record in () if importer.dry_run else place.records(names):
         with suppress(KernelCacheError):
             importer.add_record(record)

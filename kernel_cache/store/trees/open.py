@@ -24,10 +24,10 @@ def path_on_disk(path: str) -> str:
     return path if parts is None else parts[0]
 
 
-def open_tree(path: str, *, is_foreign: bool = False) -> Tree:
+def open_tree(path: str, *, is_from_elsewhere: bool = False) -> Tree:
     """Return the tree at `path` without reading any of it. A ZIP file is always foreign."""
     if (parts := split_archive(path)) is None:
-        return Tree(path, is_foreign=is_foreign)
+        return Tree(path, is_from_elsewhere=is_from_elsewhere)
     from kernel_cache.store.trees.archive import Archive  # noqa: PLC0415 (most caches have no bundle)
 
     return Archive(*parts)

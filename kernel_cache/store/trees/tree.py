@@ -21,8 +21,8 @@ _MAX_REMEMBERED_FOLDERS = 16384
 class Tree(Source):
     """A directory of entries. The path of an entry's JSON is `prefix`, its name and `.json`."""
 
-    def __init__(self, path: str, *, is_foreign: bool = False) -> None:
-        super().__init__(is_foreign=is_foreign)
+    def __init__(self, path: str, *, is_from_elsewhere: bool = False) -> None:
+        super().__init__(is_from_elsewhere=is_from_elsewhere)
         self.prefix = os.path.join(path, "")
         self._known: dict[str, tuple[tuple[int, int], list[str]]] = {}
 

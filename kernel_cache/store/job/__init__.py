@@ -1,1 +1,0 @@
-"""A named job: `recorder.py` lists on the remote what it uses, and `fetcher.py` fetches that ahead the next time."""
