@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_result numba_librosa first_hit bundles insert fetch_ahead verify builds beside_ccache launcher launches enqueue triton_compile startup leaks release_1
+BENCHMARKS ?= first_result numba_librosa first_hit bundles insert fetch_ahead verify builds beside_ccache launcher launches enqueue triton_compile startup leaks
 TORCH ?= 2.13.0
 RUNTIMES := $(abspath $(VENV))/runtimes-$(TORCH)
 MINDSPORE := $(abspath $(VENV))/mindspore
@@ -12,7 +12,7 @@ BESIDE_TORCH := $(abspath $(VENV))/beside-torch
 GPU := $(if $(HAS_TORCH),$(BESIDE_TORCH),$(RUNTIMES))
 SEEDS ?= 12
 
-.PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-release-1 test-runtimes lint bench stress kernel_meta clean
+.PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-runtimes lint bench stress kernel_meta clean
 
 demo: $(VENV)/.installed
 	@PATH="$(BIN):$$PATH" sh fixtures/demo.sh
@@ -24,10 +24,6 @@ test: $(VENV)/.installed-dev
 # Apart from the others, which load a double of the driver.
 test-gpu: $(GPU)/.installed
 	PATH="$(GPU)/bin:$$PATH" "$(GPU)/bin/python" -m pytest -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests) $(PYTEST_ARGS)
-
-# Apart from the others, since it takes release 1 from the repository's history.
-test-release-1: $(VENV)/.installed-dev
-	"$(BIN)/python" -m pytest -n auto tests/compatibility/beside_release_1.py $(PYTEST_ARGS)
 
 # Apart from the others, in a guest that has a real NFS server and clients. This needs Debian on x86-64.
 test-nfs: $(VENV)/.installed-dev

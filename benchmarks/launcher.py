@@ -18,11 +18,16 @@ from pathlib import Path
 from machine import describe_machine
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.releases import real_nvcc
 from support.servers import free_port, redis_server
 
 BIN = Path(sys.executable).parent
 BUILD = "from flashinfer.jit.quantization import gen_quantization_module as module; module().build()"
+
+
+def real_nvcc():
+    """Return nvcc itself, even where PATH has a script for it."""
+    plan = subprocess.run(["nvcc", "--dryrun", "none.cu"], capture_output=True, text=True).stderr
+    return next(line.partition("=")[2] for line in plan.splitlines() if line.startswith("#$ _HERE_=")) + "/nvcc"
 
 
 def timed(command, folder, variables):

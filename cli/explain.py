@@ -13,7 +13,7 @@ from kernel_cache.compiler.manifest import DEFAULT_MANIFEST, manifest_path, read
 from kernel_cache.errors import ArgumentError, suggestion
 from kernel_cache.pack.info import read_info
 from kernel_cache.store.explain import Explanation
-from kernel_cache.store.resolve import last_used, matching_names, no_such_entry
+from kernel_cache.store.resolve import entries_named, last_used, no_such_entry
 
 from .opening import open_cache
 from .output import device_option, json_option, print_json, say
@@ -91,7 +91,7 @@ def _for_entry(cache: KernelCache, target: str) -> Explanation:
     is_file = target.endswith(".info") and os.path.isfile(target)
     if is_file:
         path = target.removesuffix(".info") + ".json"
-    elif name := last_used(root, matching_names(root, target)):
+    elif name := last_used(root, entries_named(root, target)):
         path = os.path.join(root, name + ".json")
     else:
         raise no_such_entry(root, target)

@@ -16,7 +16,7 @@ def run_cached(command_line: list[str], runtime: str, environment: dict[bytes, b
     """Return the compiler's status, or None if it has not run and there is no hit, so that it must run by itself."""
     notes = Notes()
     with open_cache(notes) as cache:
-        if cache.is_off(runtime):
+        if cache.is_off():
             return None
         look = None
         try:

@@ -41,7 +41,6 @@ class CommandInvocation(Invocation):
 
     runs_in_root = True
     may_run_again = False  # its messages have been shown
-    was_in_release_1 = False
 
     def __init__(self, compiler: str, arguments: Arguments, host: Host, runtime: str = LAUNCHER) -> None:
         # A compiler spells its folder as the shell does, which may be through a link.

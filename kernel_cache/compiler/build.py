@@ -14,7 +14,6 @@ from kernel_cache.closing import Closing
 from kernel_cache.compiler import sharing
 from kernel_cache.compiler.changes import change_of_invocation, changes_since
 from kernel_cache.compiler.dependencies import check
-from kernel_cache.compiler.dependencies.movable_folders import Given
 from kernel_cache.compiler.dependencies.reads import InputChangedError
 from kernel_cache.compiler.hashes import FileHashes
 from kernel_cache.compiler.host import Host
@@ -70,11 +69,11 @@ class Builder(Closing):
 
     def find(self, invocation: Invocation, base: KernelKey, *, only_look: bool = False) -> Build | None:
         """Return this host's build. With `only_look`, the remote's will do too, and a hit leaves no trace."""
-        for key in (base, *_keys_of_release_1(invocation)):
-            query = self._query(invocation, key)
-            if pack := self.tiers.peek(query) if only_look else self.tiers.find(query):
-                return Build(pack, False, query.groups)
-        return None
+        query = self._query(invocation, base)
+        pack = self.tiers.peek(query) if only_look else self.tiers.find(query)
+        if pack is None:
+            return None
+        return Build(pack, False, query.groups)
 
     def find_uncounted(self, invocation: Invocation, base: KernelKey) -> Build | None:
         """Return this host's build, and leave it to the caller to count the hit."""
@@ -86,10 +85,6 @@ class Builder(Closing):
 
     def get_or_compile(self, invocation: Invocation, base: KernelKey, *, force: bool = False) -> Build:
         """Compile, unless another process or host has done so. With `force`, replace what is cached."""
-        for key in () if force else _keys_of_release_1(invocation):
-            query = self._query(invocation, key)
-            if self.tiers.peek(query) and (pack := self.tiers.search(query)):
-                return Build(pack, False, query.groups)
         query = self._query(invocation, base)
         with self.tiers.reserve(query, replace=force) as reservation:
             if reservation.pack:
@@ -200,12 +195,6 @@ def link_object(pack: KernelPack, cache: KernelCache) -> Build:
             scratch.run([*command, *LIBRARY_FLAGS, "-Wl,-z,noexecstack", "kernel.o", "-lm", "-o", "out"])
             linked = KernelPack.create("linked", scratch.read("out"), ".so", {"kernelName": pack.json_info.kernel_name})
         return Build(reservation.store(linked), True, {})
-
-
-def _keys_of_release_1(invocation: Invocation) -> list[KernelKey]:
-    """Release 1 put absolute paths in its keys as they were given."""
-    has_other_key = invocation.movable.has_numbered and invocation.was_in_release_1
-    return [KernelKey(invocation.name, invocation.fields(invocation.movable_with(Given())))] if has_other_key else []
 
 
 def _entry_key(base: KernelKey, pack: KernelPack, groups: Groups) -> KernelKey:

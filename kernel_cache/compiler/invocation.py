@@ -46,7 +46,6 @@ class Invocation(ABC):
     keyed_files: Collection[str] = ()  # inputs whose meaning is in the base key, so that a record leaves them out
     named_variables: Collection[str] = ()  # those that the user calls settings of the compiler
     may_run_again = True  # if a file changed meanwhile
-    was_in_release_1 = True
     may_share = False  # its compile with the other kernels of its source
     runtime: str | None = None  # for whom it is built, as a job's report names it
 
@@ -124,9 +123,7 @@ class Invocation(ABC):
     @cached_property
     def movable(self) -> MovableFolders:
         of_variables = (word for value in self.environment.values() for word in variables.words_of(value))
-        return self.movable_with(Given(_with_paths([*self.words(), *self.paths()]), _with_paths(of_variables)))
-
-    def movable_with(self, given: Given) -> MovableFolders:
+        given = Given(_with_paths([*self.words(), *self.paths()]), _with_paths(of_variables))
         root, prefix = self.root, self.program.prefix
         return self.host.once(("places", root, prefix, given), lambda: MovableFolders(self.host, root, prefix, given))
 

@@ -1,7 +1,7 @@
 """Which flags can be trusted without watching: those whose files a depfile or a linker's trace lists.
 
-This matters where watching is refused, and for the records of release 1. kcache-cc also goes by it to tell whether a
-flag could make something of the output's name. A flag that is refused costs a compile.
+This matters where watching is refused, and for a record that was made without it. kcache-cc also goes by it to tell
+whether a flag could make something of the output's name. A flag that is refused costs a compile.
 """
 
 import os

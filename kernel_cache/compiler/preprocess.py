@@ -67,7 +67,6 @@ class _PreprocessInvocation(Invocation):
     """Preprocesses a text, and keeps only the hash of the output."""
 
     keyed_variables = variables.OF_CC
-    was_in_release_1 = False
 
     def __init__(self, name: str, compiler: str, flags: list[str], text: bytes, host: Host) -> None:
         super().__init__(name, _NO_PROJECT, host, identify(host, [compiler], "install a C++ compiler"))

@@ -139,7 +139,7 @@ def _probe(original: Any, self: Any, code: str) -> bool:
         return bool(original(self, code))
     fields = {"code": code, "flags": self.build_arch_flags(), "cpu": describe_cpu()}
     key = _cache.key("torch_probe", _toolchain(get_cpp_compiler()) | fields)
-    if not _cache.cache.tiers.may_compile("torch"):  # a probe that fails has no entry, and must not fail the job
+    if not _cache.may_compile():  # a probe that fails has no entry, and must not fail the job
         return bool(_cache.get(key) or original(self, code))
     with _cache.cache.reserve(key) as reservation:
         return bool(reservation.pack or (original(self, code) and reservation.store(_cache.pack(key.label, b"works"))))

@@ -42,7 +42,7 @@ class AscendLaunch(NamedTuple):
 
 
 def parse_ascend_launch(document: Mapping[str, Any], block_dim: int) -> AscendLaunch:
-    """Nothing here makes an entry damaged, since release 1 read none of these keys."""
+    """Nothing here makes an entry damaged, since stored entries may have anything under these keys."""
     support = as_mapping(document.get("supportInfo"))
     settings = {**support, **document}
     is_static = bool(support) and support.get("opMode", "static" if block_dim > 0 else "dynamic") == "static"

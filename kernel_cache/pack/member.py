@@ -7,9 +7,7 @@ and this member without its two checksums. It survives re-indenting, and keys th
 `"}}` and a newline, so a reader checks an untouched file without encoding anything.
 """
 
-import re
 from collections.abc import Mapping
-from functools import lru_cache
 from hashlib import sha256
 from typing import Any, TypedDict
 
@@ -22,13 +20,8 @@ from kernel_cache.pack.names import is_file_name
 
 MEMBER = "kcache"
 FORMAT = 1
-# What `args` and launch sizes can say that release 1 cannot read, each with how it shows. `requires` lists those used.
-_FEATURES = {
-    "float8": r": float8_",
-    "arithmetic": r" [-+/%] |\(|\[[^\]]*\*",
-    "local": r"^local ",
-    "by_value": r"^\w+: (?!(u?int(8|16|32|64)|bool|float32|float64)( =|$))",
-}
+# The features that a stored entry may name in `requires`. Any other is of a later kcache.
+_FEATURES = frozenset({"arithmetic", "by_value", "float8", "local"})
 _CHECKSUMS = ("checksum", "file_checksum")
 _TRAILER_START = b',"file_checksum":"'
 _TRAILER_END = b'"}}\n'
@@ -108,7 +101,7 @@ def parse_untouched(raw: bytes, abridged: bytes | None = None) -> dict[str, Any]
     try:
         document: dict[str, Any] = quick_parser.parse(abridged or raw)
         member = document[MEMBER]
-        is_known = not member["requires"] or _FEATURES.keys() >= set(member["requires"])
+        is_known = not member["requires"] or _FEATURES.issuperset(member["requires"])
         return document if member["format"] == FORMAT and is_known else None
     except (LookupError, TypeError, ValueError, RecursionError):
         return None
@@ -131,8 +124,6 @@ def seal(document: Mapping[str, Any], fields: Member) -> tuple[bytes, dict[str, 
     """The text and the value of `document` with `fields` set in our member. A field of None is removed."""
     member = {"format": FORMAT, "requires": [], **document.get(MEMBER, {}), **fields}
     member = {name: value for name, value in member.items() if value is not None and name not in _CHECKSUMS}
-    if used := _features_in(member):
-        member["requires"] = sorted({*member["requires"], *used})
     sealed = {key: value for key, value in document.items() if key != MEMBER}
     member.setdefault("covers", list(sealed))
     sealed[MEMBER] = member
@@ -173,20 +164,6 @@ def check_seal(raw: bytes, document: Mapping[str, Any], path: str) -> None:
     if not untouched and str(member.get("checksum")).lower() != _checksum(document):
         raise DamagedError(f"{changed}: its checksum does not match")
     _refuse_newer(member, path)
-
-
-def _features_in(member: Mapping[str, Any]) -> list[str]:
-    if member.keys().isdisjoint(("args", "global_size", "local_size", "shared_memory", "signatures")):
-        return []
-    lists = [member.get(field) for field in ("args", "global_size", "local_size")]
-    lists += [[member.get("shared_memory")], *(each.get("args") for each in member.get("signatures", ()))]
-    texts = {text for each in lists for text in each or () if isinstance(text, str)}
-    return [feature for text in texts for feature in _features_of(text)]
-
-
-@lru_cache(maxsize=4096)
-def _features_of(text: str) -> tuple[str, ...]:
-    return tuple(feature for feature, sign in _FEATURES.items() if re.search(sign, text))
 
 
 def _refuse_newer(member: Mapping[str, Any], path: str) -> None:

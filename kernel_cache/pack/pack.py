@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, explain_os_error
 from kernel_cache.pack.canonical import encode
-from kernel_cache.pack.contents import NO_FILES, Contents
+from kernel_cache.pack.contents import Contents
 from kernel_cache.pack.files import DISK, DISK_ELSEWHERE, MAX_BINARY_BYTES, MAX_JSON_BYTES, Source, absent
 from kernel_cache.pack.info import parse_info, read_info_bytes
 from kernel_cache.pack.jsonio import freeze
@@ -36,7 +36,7 @@ _set_once = object.__setattr__
 class KernelPack:
     """An immutable kernel whose bytes were checked against its metadata.
 
-    Get one from `load`, `create` or `deserialize`; the constructor trusts its arguments.
+    Get one from `load`, `create` or `deserialize`.
     """
 
     __slots__ = ("_contents", "_json_info", "_metadata")
@@ -44,21 +44,6 @@ class KernelPack:
     # These two are worked out from the contents when they are first asked for.
     _json_info: KernelJsonInfo
     _metadata: Mapping[str, Any]
-
-    def __init__(
-        self,
-        name: str,
-        path: str | None,
-        raw: bytes,
-        document: dict[str, Any],
-        binary: bytes,
-        sha256: str,
-        suffix: str,
-        files: Mapping[str, bytes] = NO_FILES,
-        json_info: KernelJsonInfo | None = None,
-    ) -> None:
-        document, files = freeze(document), MappingProxyType(dict(files))
-        _set_once(self, "_contents", Contents(name, path, raw, document, binary, sha256, suffix, files, json_info))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], processor: Processor | str | None = None) -> KernelPack:

@@ -38,8 +38,8 @@ class CommandCache(KernelCache):
     def settings(self) -> Settings:
         return self.tiers.settings
 
-    def is_off(self, runtime: str) -> bool:
-        return self.settings.disable and self.tiers.may_compile(runtime)
+    def is_off(self) -> bool:
+        return self.settings.disable and not self.settings.no_compile
 
     def are_hits_plain(self) -> bool:
         """Whether a hit has needed no more than reading files and counting: no signature, list, log or warning."""

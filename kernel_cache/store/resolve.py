@@ -9,7 +9,8 @@ from kernel_cache.errors import ArgumentError, KernelCacheError, suggestion
 from kernel_cache.pack.files import DISK, DISK_ELSEWHERE, read_start
 from kernel_cache.pack.names import check_name
 from kernel_cache.pack.pack import KernelPack, read_pack
-from kernel_cache.store.catalog.choice import Choice, builds_that_start
+from kernel_cache.store.catalog.catalog import TreeCatalog
+from kernel_cache.store.catalog.choice import Choice
 from kernel_cache.store.catalog.remote_catalog import RemoteCatalog
 from kernel_cache.store.key import label_of
 from kernel_cache.store.meta import KernelMeta
@@ -84,11 +85,11 @@ def find_pack(settings: Settings, target: str, note: Callable[[str], object]) ->
     else:
         roots = [settings.require_directory(), *settings.layers]
     for root in roots:
-        name = last_used(root, names := matching_names(root, target))
+        name = last_used(root, names := entries_named(root, target))
         if name and (found := open_tree(os.path.abspath(root), is_from_elsewhere=root != settings.directory).get(name)):
             if len(names) > 1:
                 note(f"{target} has {len(names)} builds; taking the last used, {found.name}")
-            elif names == [target] and (builds := _builds(KernelMeta(root), _listed(root), target)):
+            elif names == [target] and (builds := _builds(root, target)):
                 note(f"taking the entry named {target}, and not a build such as {builds[0]}")
             return name, found
     raise no_such_entry(roots[0], target)
@@ -127,23 +128,25 @@ def _only_entry(archive: str) -> str:
     return names[0]
 
 
-def matching_names(root: str, name: str) -> list[str]:
-    """The entry of this name; else the builds with this label; else those whose digest starts as given."""
+def entries_named(root: str, target: str) -> list[str]:
+    """Return the entries of a tree that `target` chooses, by the rules of every other command."""
     if not os.path.isdir(root) and not _archive_in(root):
         return []
     meta = KernelMeta(root)
-    if (exact := meta.resolve(name)) is not None:
-        return [exact]
-    listed = _listed(root)
-    return _builds(meta, listed, name) or builds_that_start(_builds(meta, listed, name.rpartition("_")[0]), name)
+    exact = meta.resolve(target)
+    if exact is not None:
+        return [exact]  # which spares the listing of a large cache
+    (names,) = Choice([target], 0, is_narrow=True).named_in([TreeCatalog(open_tree(root))], unmatched={})
+    return [name for name in names if name in meta]
 
 
 def _listed(root: str) -> list[str]:
     return open_tree(root).listing().names
 
 
-def _builds(meta: KernelMeta, listed: list[str], label: str) -> list[str]:
-    return [name for name in listed if label_of(name) == label != name and name in meta]
+def _builds(root: str, label: str) -> list[str]:
+    meta = KernelMeta(root)
+    return [name for name in _listed(root) if label_of(name) == label != name and name in meta]
 
 
 def no_such_entry(root: str, name: str) -> KernelCacheError:

@@ -29,7 +29,6 @@ from kernel_cache.log import is_debugging, logger
 from kernel_cache.pack.fresh import is_surely_there
 from kernel_cache.pack.names import check_new_name
 from kernel_cache.pack.pack import KernelPack, why_past_limit
-from kernel_cache.runtime_names import is_exempt_from_no_compile
 from kernel_cache.store.clock import Clock
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.key import KernelKey
@@ -102,7 +101,7 @@ class Tiers:
         check_new_name(query.name)
         look: Callable[[], Hit | Miss] = (lambda: ABSENT) if replace else partial(self._look_again, query)
         ask: Callable[[], Hit | Miss] = (lambda: ABSENT) if replace else partial(self._ask_remote, query)
-        may_compile = self.may_compile(query.runtime)
+        may_compile = not self.settings.no_compile
         with ExitStack() as held:
             lock = self.local.lock(query.name) if self.is_writable and (may_compile or self.has_remote) else None
             here = look() if lock is None else self._wait(held, lock, look)  # steps 2 and 3
@@ -200,10 +199,10 @@ class Tiers:
         self.lookup.forget(put.name)
         return self.local.put(put, self.lookup.trust)
 
-    def evict(self, newest: str, *, may_wait: bool = False) -> None:
-        """Take step 9, sparing the entry `newest`. With `may_wait`, a quick run of inserts takes it now and then."""
+    def evict(self, newest: str) -> None:
+        """Take step 9, sparing the entry `newest`."""
         if self.is_writable:
-            self.local.enforce_limits(newest, may_wait=may_wait)
+            self.local.enforce_limits(newest)
 
     def count_hit(self, query: Query, hit: Hit) -> KernelPack:
         self.counters.count_hit(hit, query.key)
@@ -220,16 +219,13 @@ class Tiers:
         if is_debugging():
             logger().debug("kcache: %s: miss, %s", printable(name), reason)
 
-    def may_compile(self, runtime: str | None) -> bool:
-        return not self.settings.no_compile or is_exempt_from_no_compile(runtime)
-
     def require_compiling(self, subject: str, runtime: str | None = None, why: Callable[[], str] = str) -> None:
         """Raise MissError if compiling is forbidden. `why` says how the kernel differs from what is there."""
         # An absent layer is reported only when it costs a build, since it may be listed for hosts that have it.
         for layer in self.settings.layers:
             if not self.settings.disable and not os.path.exists(path_on_disk(layer)):
                 self.trouble.report(KernelCacheError(f"{layer}: there is no such layer"), "going on without it")
-        if not self.may_compile(runtime):
+        if self.settings.no_compile:
             self.counters.count_refusal(subject, runtime)
             source = self.settings.sources.get("no_compile", "")
             setting = source if source.startswith("KCACHE") else "no_compile"

@@ -334,11 +334,10 @@ def test_exec_puts_it_under_flashinfer_and_deepgemm(tmp_path, builds, need):
         stage = shlex.quote(f"{tmp_path}/{name}")
         flashinfer = "$FLASHINFER_CXX_LAUNCHER gcc -Iinclude -c src/main.c"
         deepgemm = f'"$DG_JIT_NVCC_COMPILER" {stage}/kernel.cu -I{tmp_path}/one/include --cubin -o {stage}/{name[4:]}'
-        # A job that release 1 ran under no_compile has no entries for these, and goes on running.
-        summary = run("kcache", "exec", "--", "sh", "-ec", f"{flashinfer}; {deepgemm}", KCACHE_NO_COMPILE="1").stderr
+        summary = run("kcache", "exec", "--", "sh", "-ec", f"{flashinfer}; {deepgemm}").stderr
         assert (tmp_path / name / name[4:]).exists()
     assert builds() == 2 and summary.startswith("kcache: 2 hits, 0 builds")
-    run("kcache", "exec", "--", "sh", "-c", f"{flashinfer} -O1", status=1, KCACHE_NO_COMPILE="1", KCACHE_RUNTIMES="all")
+    run("kcache", "exec", "--", "sh", "-c", f"{flashinfer} -O1", status=1, KCACHE_NO_COMPILE="1")
     assert (
         run("kcache", "exec", "printenv", "FLASHINFER_NVCC_LAUNCHER", FLASHINFER_NVCC_LAUNCHER="mine").stdout
         == "mine\n"

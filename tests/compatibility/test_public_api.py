@@ -31,6 +31,8 @@ from support.servers import web_server
 FORMAT_1 = FIXTURES / "format1"
 KEY, BASE = KernelKey("matmul", {"source": "void f() {}", "arch": "sm_90"}), KernelKey("matmul", {"base": 1})
 ADAPTERS = {"triton": "CacheManager", "cuda_core": "ProgramCache", "pyopencl": "build_program", "torch": "as_op"}
+# The manual gives no constructor for these.
+MADE_BY_KCACHE = {"DeviceArray", "KernelJsonInfo", "KernelMod", "KernelPack", "Reservation", "Stub"}
 # Shared between our own modules, and left out of the manual, so not promised.
 INTERNAL = {
     *(f"LaunchOptions.{name}" for name in ("of", "changed", "names", "resolved")),
@@ -101,7 +103,7 @@ def public_api():
         if isinstance(value, enum.EnumType):
             yield from (f"{name}.{member.name} = {member.value}" for member in value)
             continue
-        is_made_by_us = name == "Reservation" or (inspect.isclass(value) and issubclass(value, Exception))
+        is_made_by_us = name in MADE_BY_KCACHE or (inspect.isclass(value) and issubclass(value, Exception))
         if not is_made_by_us:
             yield from parameters(name, value)
         for member in [each for each in dir(value) if not each.startswith("_") and not hasattr(Exception, each)]:
@@ -149,7 +151,7 @@ def test_format_1_remote_is_read(tmp_path):
         assert [digest for digest, _ in cache.tiers.remote.fetch_results(BASE)] == [KEY.digest]
 
 
-def test_pickles_name_the_function_that_release_1_has():
+def test_pickles_name_the_function_that_stored_pickles_do():
     pack = KernelCache(FORMAT_1 / "directory", readonly=True).search(KEY)
     pickled = pickle.dumps(pack, protocol=0)
     assert pickled.startswith(b"ckernel_cache.pack.wire\nrestore\n")
@@ -160,6 +162,30 @@ def test_pickles_name_the_function_that_release_1_has():
 def test_each_toolchain_keeps_its_name_in_keys():
     toolchains = (CcToolchain, CommandToolchain, NvccToolchain, NvrtcToolchain, OpenClToolchain)
     assert [each.name_in_keys for each in toolchains] == ["cc", "command", "nvcc", "nvrtc", "opencl"]
+
+
+@pytest.mark.parametrize("source", ["directory", "bundle.zip"])
+def test_real_build_of_release_1_opens_whole_with_its_record(source, tmp_path, manager):
+    copy = shutil.copytree(FORMAT_1 / "release1", tmp_path / "copy")
+    cache = KernelCache(tmp_path / "cache", strict=True)
+    cache.import_bundle(copy / source)
+    ((digest, groups),) = open_tree(cache.path).read_record("answer_fbe2ab704e5d824c0885849fcc6f0e35.deps").results
+    pack = cache.search(f"answer_{digest[:32]}")
+    assert pack.key_digest == digest and any("include/n.h" in group["files"] for group in groups.values())
+    if os.uname().machine == "x86_64":
+        assert manager.load(pack)()[0] == 42
+
+
+@pytest.mark.parametrize(("release", "source"), [("release1", "bundle.zip"), ("release2", "remote")])
+def test_signature_over_an_entrys_history_survives_another_export(release, source, tmp_path):
+    """One has signed `built` with the rest, and the other has signed twice: with it and without."""
+    copy = shutil.copytree(FORMAT_1 / release, tmp_path / "copy")
+    settings = {"trusted_keys": [copy / "key.pub"], "strict": True}
+    first = KernelCache(tmp_path / "first", remote=f"file://{copy}/remote" if source == "remote" else None, **settings)
+    copied = (first.pull() if source == "remote" else first.import_bundle(copy / source)).copied
+    assert "built" in first.search("add_8638e3145d724419d06c868b8911c5d0").member
+    first.export(tmp_path / "again.zip")
+    assert KernelCache(tmp_path / "second", **settings).import_bundle(tmp_path / "again.zip").copied == copied
 
 
 @pytest.mark.parametrize("source", ["directory", "bundle.zip", "remote"])

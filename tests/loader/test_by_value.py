@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
-from kernel_cache import Address, ArgumentError, CompileError, Kernel, KernelManager, KernelPack
+from kernel_cache import Address, ArgumentError, CompileError, Kernel, KernelManager
 from kernel_cache.pack.enums import Processor
 from kernel_cache.pack.signature import Signature
 from kernel_cache.pack.sizes import evaluate, parse_size
@@ -201,18 +201,3 @@ def test_arithmetic_agrees_with_pythons(steps):
 def test_wrong_argument_is_refused_with_its_cause(argument, cause):
     with pytest.raises(ArgumentError, match=re.escape(cause)):
         Signature([argument])
-
-
-@pytest.mark.parametrize(
-    ("args", "required"),
-    [
-        (["in a: float32[n, 2*4]", "n: int64", "b: bool", "s: int64 = a.stride0"], []),
-        (["in a: float4[n]"], []),
-        (["in a: float32[2*n]"], ["arithmetic"]),
-        ([PARAMETERS], ["by_value"]),
-        (["h: float16"], ["by_value"]),
-        (["local a: int8[4]"], ["local"]),
-    ],
-)
-def test_only_what_release_1_cannot_read_is_required(args, required):
-    assert list(KernelPack.create("k", b"code", args=args).metadata["kcache"]["requires"]) == required

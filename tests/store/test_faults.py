@@ -323,8 +323,8 @@ def test_group_shares_a_setgid_directory(shared):
     assert {path.stat().st_gid for path in root.rglob("*")} == {5000}
 
 
-@pytest.mark.parametrize("was_release_1", [False, True])
-def test_group_member_with_umask_022_shuts_nobody_out(shared, was_release_1):
+@pytest.mark.parametrize("is_folder_closed", [False, True])
+def test_group_member_with_umask_022_shuts_nobody_out(shared, is_folder_closed):
     root, as_user = shared
     root.mkdir()
     os.chown(root, 0, 5000)
@@ -335,7 +335,7 @@ def test_group_member_with_umask_022_shuts_nobody_out(shared, was_release_1):
             return [cache.get_or_build(key, build).path is not None for key in keys]
 
     as_user(5001, 0o022, lambda: store([KEY]))
-    if was_release_1:
+    if is_folder_closed:
         (root / f"{KEY.name}.files").chmod(0o755)
     os.utime(root / f"{KEY.name}.json", (1000, 1000))
     assert as_user(5002, 0o002, lambda: store([KEY])) == [True]

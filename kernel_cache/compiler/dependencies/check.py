@@ -23,10 +23,10 @@ def changes(host: Host, movable: MovableFolders, group: Group) -> Iterator[str]:
         now = host.hashes.digest(movable.path_of(name), remember=is_outside_project(name))
         if now != digest:
             yield f"{movable.shown(name)} {'changed' if now else 'is gone'}"
-    for program, digest in group["programs"].items():
+    for program, expected in group["programs"].items():
         if not program.startswith("$"):
             path = host.which(program)
-            if (path and host.hashes.digest(path, remember=True)) != digest:
+            if (path and host.hashes.digest(path, remember=True)) != expected:
                 yield f"the program {program} {'changed' if path else 'is gone'}"
     for folder, names in group["absent"].items():
         start = movable.path_of(folder) + "/"

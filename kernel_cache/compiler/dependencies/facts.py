@@ -1,7 +1,7 @@
 """What a build depended on besides the contents of files: a link's target, a folder's names, a variable's value.
 
 A fact is a kind, a subject and the value that was measured. A record spells it `$KIND VALUE SUBJECT`, as the name of
-a program that must not be on PATH. That is true of any host, so release 1 keeps it, signs it and is not misled by it.
+a program that must not be on PATH. That is true of any host, so a record needs no other table for them.
 """
 
 import os

@@ -92,7 +92,6 @@ class MovableFolders:
             if not is_system(home := self.path_of(place)) and home not in self._paths.values():
                 self._paths[place] = home
         self.identity = tuple(self._paths.items())
-        self.has_numbered = bool(self._numbered)
 
     def with_programs(self, names: Iterable[str]) -> "MovableFolders":
         """Return these places, and the homes of those of the programs on PATH that have one of their own."""

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from kernel_cache.compiler.dependencies.movable_folders import MovableFolders
 
-# These are in a base key, which release 1 must work out as we do. So a new one goes in a later list.
+# These are in a base key, which one more name would change. So a new one goes in a later list.
 OF_CC = ("CCC_OVERRIDE_OPTIONS", "GCC_EXEC_PREFIX", "LD_RUN_PATH")
 OF_NVCC = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_CCBIN", "PTXAS_FLAGS", "CUDAFE_FLAGS", "INCLUDES")
-# These are facts in a record, which release 1 passes over.
+# These are facts in a record.
 LESSER = (
     *("OBJC_INCLUDE_PATH", "OBJCPLUS_INCLUDE_PATH", "DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES", "GCC_COMPARE_DEBUG"),
     *("GCC_ROOT", "BINUTILS_ROOT", "CLANG_NO_DEFAULT_CONFIG", "GNUTARGET", "LDEMULATION", "LLD_VERSION"),

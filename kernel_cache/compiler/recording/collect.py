@@ -101,9 +101,10 @@ class _Collector:
         for name in sorted(names):
             is_outside = is_outside_project(name)
             digest = self._hashes.unchanged_since(self.movable.path_of(name), self._started_ns, remember=is_outside)
-            (self._others if is_outside else self._own_files)["files"][name] = digest
             if digest is None:
                 changed.append(name)
+            else:
+                (self._others if is_outside else self._own_files)["files"][name] = digest
         if changed:
             raise InputChangedError(f"{self.movable.shown(changed[0])} changed while it was compiled")
 

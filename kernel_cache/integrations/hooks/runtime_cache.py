@@ -79,7 +79,7 @@ class RuntimeCache:
 
     def may_compile(self) -> bool:
         """Whether this runtime may compile, which `no_compile` forbids. Asking counts nothing."""
-        return self.cache.tiers.may_compile(self.runtime)
+        return not self.cache.tiers.settings.no_compile
 
     def is_recaching(self) -> bool:
         """Whether `recache` is on, so that the runtime must not reuse what it has kept by itself either."""

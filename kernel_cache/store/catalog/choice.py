@@ -167,7 +167,7 @@ class Choice:
             raise KernelCacheError(
                 f"{pattern!r} is in {len(in_a_folder)} folders; name one of: {', '.join(in_a_folder)}"
             )
-        return in_a_folder or builds or builds_that_start(names, pattern) or inside or globbed
+        return in_a_folder or builds or _builds_that_start(names, pattern) or inside or globbed
 
 
 def _refuse_unclear(runtime: str | None, device: str | None) -> None:
@@ -182,7 +182,7 @@ def _refuse_unclear(runtime: str | None, device: str | None) -> None:
         raise ArgumentError(f"entries are for a kind of device, not for {brief(device)}; write {brief(kind)} for all")
 
 
-def builds_that_start(names: Iterable[str], start: str) -> list[str]:
+def _builds_that_start(names: Iterable[str], start: str) -> list[str]:
     """Six digits of a digest are needed at least, or `conv_1` would often pass for a build of `conv`."""
     shortened = re.fullmatch(r"(.+)_[0-9a-f]{6,31}", start)
     return [name for name in names if name.startswith(start) and label_of(name) == shortened[1]] if shortened else []

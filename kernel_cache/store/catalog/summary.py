@@ -71,7 +71,7 @@ def summarise(name: str, path: str, source: Source, *, with_requests: bool) -> S
 def history_of(
     path: str, document: Mapping[str, Any], info: KernelJsonInfo, read_request: Callable[[], Mapping[str, Any]]
 ) -> dict[str, str | None]:
-    """Return what made an entry, for what, when and where. Release 1 recorded little of that.
+    """Return what made an entry, for what, when and where. An entry may have little of that.
 
     Only for an Ascend kernel is the compile request read, since its JSON does not name the chip.
     """

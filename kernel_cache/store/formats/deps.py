@@ -9,7 +9,7 @@ A record is only a pointer. One that is lost, damaged or overwritten by a racing
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from xxhash import xxh3_128_hexdigest
 
@@ -24,7 +24,15 @@ _MOST_RESULTS = 16
 _TABLES: dict[str, type | tuple[type, ...]] = {"files": str, "programs": (str, type(None)), "absent": list}
 _MOST_SHARED, _FEWEST_FILES_SHARED = 16, 16
 
-Group = dict[str, Any]
+
+class Group(TypedDict):
+    """A part of what a build depended on. Builds that have the same part share it."""
+
+    files: dict[str, str]  # the sha256 of each
+    programs: dict[str, str | None]  # the sha256 of each on PATH, or None for one that must not be there
+    absent: dict[str, list[str]]  # by folder, the names that it must not have
+
+
 Groups = dict[str, Group]  # by id
 
 # The system's group is nearly all of a record, and the same in most, so its text and its value are kept by id.
@@ -117,7 +125,7 @@ def _parse_sharing_groups(raw: bytes) -> dict[str, Any] | None:
     return document
 
 
-def _is_group(group_id: str, group: Group) -> bool:
+def _is_group(group_id: str, group: Any) -> bool:
     def is_table(value: object, kind: type | tuple[type, ...]) -> bool:
         return isinstance(value, dict) and all(isinstance(value[name], kind) and "\0" not in name for name in value)
 

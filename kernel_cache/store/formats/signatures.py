@@ -7,8 +7,8 @@ What is signed is `kcache signature 1`, a zero byte, and the canonical bytes of 
 The metadata is the canonical bytes of the whole JSON, less the fields of our member that change when an entry
 is copied. It holds the sha256 of the `.info`.
 
-A bundle leaves out `built`, which says when and where, so that the same kernels give the same bytes. Release 1 takes
-that field to be signed. So a key signs an entry that has it twice, and the second signature is the bundle's.
+A bundle leaves out `built`, which says when and where, so that the same kernels give the same bytes. So that field
+is not signed, and the signer's name says so. A signature under the plain key covers `built`, if the entry has it.
 """
 
 from hashlib import sha256
@@ -18,11 +18,13 @@ from kernel_cache.pack.member import MEMBER
 from kernel_cache.pack.pack import KernelPack
 
 _DOMAIN = b"kcache signature 1\0"
-FOR_BUNDLES = "/bundle"  # follows the public key of that second signature
+WITHOUT_HISTORY = "/bundle"  # follows the public key of a signature that leaves out `built`
 _UNSIGNED_FIELDS = ("origin", "build_ms", "signed_by", "checksum", "file_checksum")
 
 
-def signed_message(name: str, pack: KernelPack) -> bytes:
+def signed_message(name: str, pack: KernelPack, signer: str) -> bytes:
+    if signer.endswith(WITHOUT_HISTORY):
+        pack = pack.sealed(built=None)
     member, metadata = pack.member, signed_metadata(pack)
     files = {label: record["sha256"] for label, record in (member.get("files") or {}).items()}
     return _DOMAIN + encode([name, member.get("key"), sha256(metadata).hexdigest(), pack.sha256, files])
@@ -34,15 +36,17 @@ def all_signatures(pack: KernelPack) -> dict[str, str]:
 
 
 def signers_of(pack: KernelPack) -> dict[str, str]:
-    return {key: signature for key, signature in all_signatures(pack).items() if not key.endswith(FOR_BUNDLES)}
+    """Return one signature for each public key. Of two, it is the one that leaves out `built`."""
+    signatures = sorted(all_signatures(pack).items())
+    return {signer.removesuffix(WITHOUT_HISTORY): signature for signer, signature in signatures}
 
 
 def without_history(pack: KernelPack) -> KernelPack:
-    """Return the pack without `built`, unless that would cost it a signature, as it would one that release 1 made."""
+    """Return the pack without `built`, unless that would cost it a signature."""
     signatures, signers = all_signatures(pack), signers_of(pack)
-    if "built" not in pack.member or any(key + FOR_BUNDLES not in signatures for key in signers):
+    if "built" not in pack.member or any(key + WITHOUT_HISTORY not in signatures for key in signers):
         return pack
-    return pack.sealed(built=None, signed_by={key: signatures[key + FOR_BUNDLES] for key in signers} or None)
+    return pack.sealed(built=None, signed_by=signers or None)
 
 
 def signed_metadata(pack: KernelPack) -> bytes:

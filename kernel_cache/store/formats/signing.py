@@ -8,7 +8,7 @@ from kernel_cache.errors import ArgumentError, DamagedError, UntrustedError, exp
 from kernel_cache.pack.files import MAX_JSON_BYTES, read_file
 from kernel_cache.pack.jsonio import decode_text
 from kernel_cache.pack.pack import KernelPack
-from kernel_cache.store.formats.signatures import FOR_BUNDLES, all_signatures, signed_message, signers_of
+from kernel_cache.store.formats.signatures import WITHOUT_HISTORY, all_signatures, signed_message
 
 try:
     from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -40,10 +40,10 @@ class Signer:
 
     def signed(self, name: str, pack: KernelPack) -> KernelPack:
         """A sealed pack with this key's signature beside any that it has."""
-        signatures = all_signatures(pack) | {self.public_key: self._key.sign(signed_message(name, pack)).hex()}
+        signer = self.public_key
         if "built" in pack.member:
-            message = signed_message(name, pack.sealed(built=None))
-            signatures[self.public_key + FOR_BUNDLES] = self._key.sign(message).hex()
+            signer += WITHOUT_HISTORY
+        signatures = all_signatures(pack) | {signer: self._key.sign(signed_message(name, pack, signer)).hex()}
         return pack.sealed(signed_by=dict(sorted(signatures.items())))
 
 
@@ -66,11 +66,12 @@ class Trust:
         """Raise UntrustedError if the pack came from elsewhere, and no trusted key signed it under this name."""
         if not pack.is_imported:
             return None
-        signatures = signers_of(pack)
-        trusted = [key for key in signatures if key in self._keys]
-        for key in trusted:
+        signatures = all_signatures(pack)
+        trusted = [signer for signer in signatures if signer.removesuffix(WITHOUT_HISTORY) in self._keys]
+        for signer in trusted:
+            key = self._keys[signer.removesuffix(WITHOUT_HISTORY)]
             try:
-                return self._keys[key].verify(bytes.fromhex(signatures[key]), signed_message(name, pack))
+                return key.verify(bytes.fromhex(signatures[signer]), signed_message(name, pack, signer))
             except (InvalidSignature, ValueError, TypeError):
                 continue
         if trusted:
