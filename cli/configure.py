@@ -8,7 +8,7 @@ import click
 
 from kernel_cache.compiler.watch.trace import why_refused
 from kernel_cache.errors import ArgumentError, describe
-from kernel_cache.integrations.hooks.survey import survey_runtimes
+from kernel_cache.integrations.start.survey import survey_runtimes
 from kernel_cache.store.doctor import find_notes, find_problems, settings_in_force
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.probe import examine
@@ -117,9 +117,11 @@ def doctor(directory: str | None, as_json: bool) -> None:
 
 
 def _hooked(runtime: dict[str, Any]) -> str:
-    if runtime["problem"]:
+    if not runtime["hooked"]:
         return "not hooked"
-    return f"{'hooked' if runtime['is_on'] else 'under kcache exec'}: {runtime['hooked']}"
+    state = "hooked" if runtime["is_on"] else "under kcache exec"
+    remark = " (newer than tested)" if runtime["is_newer_than_tested"] else ""
+    return f"{state}: {runtime['hooked']}{remark}"
 
 
 def _print_settings(settings: dict[str, dict[str, Any]]) -> None:

@@ -12,18 +12,11 @@ from typing import Any, TextIO
 import click
 
 from kernel_cache.errors import ArgumentError, explain_os_error
-from kernel_cache.integrations.jit_compilers import launcher_variables
-from kernel_cache.integrations.triton_start import MANAGER
+from kernel_cache.integrations.adapters.table import RUNTIMES
+from kernel_cache.integrations.start.activation import split_names, why_unknown
+from kernel_cache.integrations.start.features import adapter_of
 from kernel_cache.pack.files import read_start, temporary_parent
-from kernel_cache.runtime_names import (
-    IMPLIED_VARIABLE,
-    NAMED_VARIABLE,
-    PRESENCE_VARIABLE,
-    RUNTIMES,
-    is_exempt_from_no_compile,
-    named_runtimes,
-    why_unknown,
-)
+from kernel_cache.runtime_names import PRESENCE_VARIABLE, RUNTIMES_VARIABLE
 from kernel_cache.store import run_report
 from kernel_cache.store.command_cache import fetching_for_commands
 from kernel_cache.store.counters_file import CountersFile
@@ -45,9 +38,9 @@ from .output import complain, count
 def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, command: tuple[str, ...]) -> None:
     """Run a program with its kernel builds in kcache.
 
-    That covers torch, Triton, JAX, Numba, CuPy, FlashInfer and DeepGEMM, or those that KCACHE_RUNTIMES names. It
-    ends with one line on stderr that counts the hits and builds of the program and of all that it started, and
-    exits with the program's status. The program's Python must have kcache installed.
+    That covers the runtimes that `kcache doctor` lists, or those that KCACHE_RUNTIMES names. It ends with one line on
+    stderr that counts the hits and builds of the program and of all that it started, and exits with the program's
+    status. The program's Python must have kcache installed.
 
     \b
     Examples:
@@ -55,10 +48,10 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
       kcache exec --fail-on-miss --report report.json -- python serve.py
     """
     settings = Settings(directory, {})  # a wrong setting shows now, and not deep in the program
-    if mistake := why_unknown(named_runtimes()):
-        raise ArgumentError(f"{NAMED_VARIABLE}: {mistake}")
-    runtimes = named_runtimes() if os.environ.get(NAMED_VARIABLE, "").strip() else RUNTIMES
-    variables = {IMPLIED_VARIABLE: "1"} | ({"TRITON_CACHE_MANAGER": MANAGER} if "triton" in runtimes else {})
+    variables = {RUNTIMES_VARIABLE: os.environ.get(RUNTIMES_VARIABLE, "").strip() or "all"}
+    runtimes = split_names(variables[RUNTIMES_VARIABLE])
+    if mistake := why_unknown(runtimes):
+        raise ArgumentError(f"{RUNTIMES_VARIABLE}: {mistake}")
     # The program may change its working directory.
     if not settings.is_per_user:
         variables["KCACHE_DIR"] = str(settings.directory)
@@ -75,12 +68,12 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
         if fail_on_miss or report:
             raise
         # The program runs uncounted.
-        raise SystemExit(_run(command, os.environ | variables | launcher_variables(runtimes, None))) from None
+        raise SystemExit(_run(command, os.environ | variables | _variables_of(runtimes, None))) from None
     with cleanup:
         if settings.job is not None:  # this fetches ahead while the program is still starting
             variables |= cleanup.enter_context(fetching_for_commands(directory, folder))
         variables |= {RUN_VARIABLE: folder, PRESENCE_VARIABLE: f"{folder}/present"}
-        status = _run(command, os.environ | variables | launcher_variables(runtimes, folder))
+        status = _run(command, os.environ | variables | _variables_of(runtimes, folder))
         by_runtime = run_report.by_runtime(run_report.read_events(RunLog(folder)))
         failures = list(_failures(by_runtime))
         if not by_runtime and not os.path.exists(variables[PRESENCE_VARIABLE]):
@@ -94,8 +87,6 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
         if fail_on_miss:
             for failure in failures:
                 complain(f"--fail-on-miss: {failure}")
-        if settings.no_compile and (exempt := _built_though_forbidden(by_runtime)):
-            complain(f"no_compile did not bind {exempt}; for that, set {NAMED_VARIABLE}=all")
         complain(_summary(CountersFile(folder).read(), sum(len(each["refused"]) for each in by_runtime.values())))
     if report:
         report.write(json.dumps({"status": status, "compiled_nothing": not failures, "runtimes": by_runtime}, indent=2))
@@ -115,8 +106,13 @@ def _failures(by_runtime: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
             yield f"{runtime}: its builds were not seen: {reason}"
 
 
-def _built_though_forbidden(by_runtime: Mapping[str, Mapping[str, Any]]) -> str:
-    return " and ".join(name for name, did in by_runtime.items() if did["builds"] and is_exempt_from_no_compile(name))
+def _variables_of(runtimes: set[str], folder: str | None) -> dict[str, str]:
+    """Return what the adapters that need no patch would set."""
+    variables: dict[str, str] = {}
+    for runtime in runtimes:
+        if RUNTIMES[runtime].sets_variables:
+            variables |= adapter_of(runtime).variables(folder)
+    return variables
 
 
 def _is_python(program: str) -> bool:

@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     from kernel_cache.graph.graph import KernelGraph as KernelGraph
     from kernel_cache.graph.steps import GraphSteps as GraphSteps
     from kernel_cache.hardware.cpu import describe_cpu as describe_cpu, host_target as host_target
-    from kernel_cache.integrations.hooks.activation import activate as activate
-    from kernel_cache.integrations.hooks.foreign_code import ForeignCode as ForeignCode
-    from kernel_cache.integrations.hooks.included_files import included_files as included_files
-    from kernel_cache.integrations.hooks.runtime_cache import RuntimeCache as RuntimeCache
-    from kernel_cache.integrations.hooks.runtime_hook import RuntimeHook as RuntimeHook
+    from kernel_cache.integrations.kit.foreign_code import ForeignCode as ForeignCode
+    from kernel_cache.integrations.kit.included_files import included_files as included_files
+    from kernel_cache.integrations.kit.runtime_cache import RuntimeCache as RuntimeCache
+    from kernel_cache.integrations.kit.runtime_hook import RuntimeHook as RuntimeHook
+    from kernel_cache.integrations.kit.scope import Scope as Scope
+    from kernel_cache.integrations.start.activation import activate as activate
     from kernel_cache.loader.context import DeviceContext as DeviceContext, DeviceContextKey as DeviceContextKey
     from kernel_cache.loader.device_array import DeviceArray as DeviceArray
     from kernel_cache.loader.devices.registry import get_device as get_device
@@ -75,11 +76,12 @@ _EXPORTS = {
     "graph.graph": "KernelGraph",
     "graph.steps": "GraphSteps",
     "hardware.cpu": "describe_cpu host_target",
-    "integrations.hooks.activation": "activate",
-    "integrations.hooks.runtime_hook": "RuntimeHook",
-    "integrations.hooks.foreign_code": "ForeignCode",
-    "integrations.hooks.included_files": "included_files",
-    "integrations.hooks.runtime_cache": "RuntimeCache",
+    "integrations.start.activation": "activate",
+    "integrations.kit.runtime_hook": "RuntimeHook",
+    "integrations.kit.foreign_code": "ForeignCode",
+    "integrations.kit.included_files": "included_files",
+    "integrations.kit.runtime_cache": "RuntimeCache",
+    "integrations.kit.scope": "Scope",
     "manager": "KernelManager",
     "pack.enums": "Dialect FusionType KernelType OpPattern Processor",
     "pack.json_info": "KernelJsonInfo",

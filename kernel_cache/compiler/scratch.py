@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from kernel_cache.compiler.host import INSIDE_VARIABLE, is_launcher
 from kernel_cache.compiler.watch.events import FROM_FOLDER
 from kernel_cache.errors import CompileError, DamagedError, WatchRefusedError, explain_os_error, printable
-from kernel_cache.runtime_names import IMPLIED_VARIABLE, NAMED_VARIABLE
+from kernel_cache.runtime_names import RUNTIMES_VARIABLE
 
 if TYPE_CHECKING:
     from kernel_cache.compiler.watch.trace import RunWatcher, Trace
@@ -76,7 +76,7 @@ class Scratch:
 
     def environment(self, variables: Mapping[str, str] | None = None) -> dict[str, str]:
         own = {"TMPDIR": self.path, "PATH": self._search_path, "PYTHONDONTWRITEBYTECODE": "1"}
-        here = {"PWD": self.working_folder, INSIDE_VARIABLE: "1", NAMED_VARIABLE: "", IMPLIED_VARIABLE: ""}
+        here = {"PWD": self.working_folder, INSIDE_VARIABLE: "1", RUNTIMES_VARIABLE: ""}
         return {**os.environ, **search_paths(), **_NO_OTHER_CACHE, **own, **here, **(variables or {})}
 
     def compile(

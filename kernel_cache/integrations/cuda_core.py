@@ -7,7 +7,6 @@ function that makes the hash is wrapped, to see the source and the options. A pr
 import dataclasses
 import functools
 import os
-import sys
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from contextlib import suppress
 from glob import glob
 from hashlib import file_digest
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from cuda.core import ObjectCode
@@ -38,12 +38,13 @@ class _Compile:
     missed: KernelKey | None = None
 
 
-_latest = threading.local()  # each thread's last `compile`
+_latest = threading.local()  # each thread's last `compile`, and its `hash`
 
 
 def _remember_compile(original: Any, **given: Any) -> Any:
     made = original(**given)
     is_programs_own = given.get("extra_digest") is not None
+    _latest.hash = made
     _latest.compile = None if is_programs_own else _Compile(made, given)
     return made
 
@@ -64,18 +65,18 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
         self.cache = self._programs.cache
 
     def __getitem__(self, key: bytes | str) -> bytes:
-        # `Program.compile` is native code, so the nearest frame to watch is its caller's.
-        frame = sys._getframe(1)  # noqa: SLF001 (documented, despite its name)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("cuda.core"):
-            frame = frame.f_back
+        call = _compile_of(key)
         try:
             ours = self._key(key)
         except UncacheableError as reason:
             self._programs.uncacheable(_LABEL, str(reason))
             raise KeyError(key) from None
-        pack = self._programs.get(ours, building_in=frame, is_one_call=True)
+        # The program's own `get` is a mere question. `Program.compile` is native, so its caller's frame is watched.
+        is_compile = key is getattr(_latest, "hash", None)
+        building_in = _HOOK.caller(_is_the_programs) if is_compile else None
+        pack = self._programs.get(ours, building_in=building_in, is_one_call=True)
         if pack is None:
-            if call := _compile_of(key):
+            if call is not None:
                 call.missed = ours
             raise KeyError(key)
         return pack.binary
@@ -138,13 +139,13 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
 
     def _hash_of_library(self, name: str) -> str | None:
         path = _path_of_library(name)
-        if path is not None and path not in _hashes_of_libraries:
-            work_out = functools.partial(_hash_of_file, path)
-            _hashes_of_libraries[path] = self._programs.remembered(path, os.path.dirname(path), work_out)
-        return path and _hashes_of_libraries[path]
+        if path is None:
+            return None
+        return self._programs.remembered(path, os.path.dirname(path), functools.partial(_hash_of_file, path), once=True)
 
 
-_hashes_of_libraries: dict[str, str] = {}
+def _is_the_programs(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(("cuda.core", "kernel_cache."))
 
 
 def _compile_of(key: object) -> _Compile | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kernel_cache.errors import KernelCacheError, describe, suggestion
 from kernel_cache.log import LOG_VARIABLE
-from kernel_cache.runtime_names import IMPLIED_VARIABLE, NAMED_VARIABLE, PRESENCE_VARIABLE
+from kernel_cache.runtime_names import PRESENCE_VARIABLE, RUNTIMES_VARIABLE
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.eviction import limits_of
 from kernel_cache.store.local.probe import Health
@@ -20,10 +20,10 @@ _VARIABLES = (
     "KCACHE_DIR",
     "KCACHE_WATCH",
     LOG_VARIABLE,
-    NAMED_VARIABLE,
+    RUNTIMES_VARIABLE,
     *(f"KCACHE_{name.upper()}" for name in PARSERS),
 )
-_SET_BY_KCACHE = (IMPLIED_VARIABLE, PRESENCE_VARIABLE, RUN_VARIABLE, "KCACHE_INSIDE_BUILD")
+_SET_BY_KCACHE = (PRESENCE_VARIABLE, RUN_VARIABLE, "KCACHE_INSIDE_BUILD")
 
 
 def find_problems(settings: Settings, health: Health) -> Iterator[str]:

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from kernel_cache import KernelCache, MissError
-from kernel_cache.integrations.hooks.runtime_cache import default_cache
+from kernel_cache.integrations.kit.runtime_cache import default_cache
 
 from support.processes import PATIENCE, Child
 from support.samples import FIXTURES, KCACHE

@@ -1,0 +1,1 @@
+"""One adapter for each runtime that kcache goes under. Start with `table.py`."""

@@ -1,0 +1,1 @@
+"""JAX. Its one feature is in `programs.py`."""

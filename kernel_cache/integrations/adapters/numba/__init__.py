@@ -1,0 +1,1 @@
+"""Numba. Its one feature is in `functions.py`."""

@@ -1,0 +1,261 @@
+"""torch.compile's FX and AOTAutograd graphs. `graph_kernels.py` has the GPU kernels that come with them.
+
+Only a key that `keys.py` has completed is looked up or stored. Under any other, torch goes on as it does on a
+machine with empty caches.
+
+torch keeps several graphs under one key, each with guards that say which shapes it fits. They are numbered here. torch
+reads them in order until one fits, and a new graph takes the first free number.
+"""
+
+import itertools
+import os
+import pickle
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernel_cache import KernelCacheError, KernelKey, KernelPack, RuntimeCache, RuntimeHook, Scope, UncacheableError
+from kernel_cache.errors import printable
+from kernel_cache.log import logger
+
+from . import graph_kernels
+from .keys import autograd_digest, check_own_key, graph_digest
+from .state import inductor
+
+Candidate = tuple[Any, bytes, bool]  # a graph, its pickle, and whether it is local
+Keyed = tuple[str, list[str]]  # torch's key, and the lines that describe it
+
+# Only such a graph depends on the processor, so a fleet of GPUs shares the others whatever its CPUs are.
+_CPU_CODE = (b"cpp_fused", b"cpp_pybinding", b"CppWrapperCodeCache", b"ops.mkl")
+_MOST_VARIANTS = 64
+# In a completed key, this stands between torch's part and ours.
+_COMPLETED = "_kcache_"
+# This stands in a saved graph, in the place of its script for a bug report.
+_NAMES_OWN_FILES = "kcache: its code names files in this node's folders"
+
+_AUTOGRAD = "torch._functorch._aot_autograd.autograd_cache"
+_CODECACHE = "torch._inductor.codecache"
+_COMPILE_FX = "torch._inductor.compile_fx"
+_STATIC_LAUNCHER = "torch._inductor.runtime.triton_heuristics:StaticTritonCompileResult"
+HOOK = RuntimeHook(
+    "torch", feature="graphs", builds_in=[f"{_COMPILE_FX}:compile_fx", f"{_COMPILE_FX}:compile_fx_inner"]
+)
+
+
+@dataclass
+class _Compile:
+    """One FX graph on its way through Inductor."""
+
+    why_not_cached: str | None = "torch's graph cache is off"
+
+
+_cache = RuntimeCache("torch")
+_compiling: Scope[_Compile] = Scope()
+# The functions that the program has given `compile_fx`, which calls itself.
+_inner_compiles: Scope[list[Any]] = Scope()
+_loading_artifact: Scope[bool] = Scope()
+# By key and by thread, the variant that was last looked at. If torch goes on to compile, that one was of no use.
+_last_looked: dict[str, dict[int, KernelKey]] = {}
+# The keys that the program itself has put in torch's folder, with `load_cache_artifacts`.
+_loaded_by_program: set[str] = set()
+
+HOOK.around(f"{_CODECACHE}:FxGraphHashDetails.__init__")(check_own_key)
+HOOK.around("torch._inductor.triton_bundler:TritonBundler.read_and_emit")(graph_kernels.unpack)
+HOOK.around(f"{_STATIC_LAUNCHER}.reload_cubin_path", knows="")(graph_kernels.use_own_binary)
+HOOK.around(f"{_STATIC_LAUNCHER}.make_launcher")(graph_kernels.make_launcher)
+
+
+@HOOK.around(f"{_COMPILE_FX}:compile_fx")
+def _note_inner_compile(original: Any, inner_compile: Any) -> Any:
+    with _inner_compiles.enter([_inner_compiles.get(), inner_compile]):
+        return original()
+
+
+@HOOK.around(f"{_COMPILE_FX}:_compile_fx_inner")
+def _compile_graph(original: Any) -> Any:
+    with _compiling.enter(_Compile()):
+        return original()
+
+
+@HOOK.around(f"{_CODECACHE}:FxGraphCache.prepare_key")
+def _note_why_not_cached(original: Any) -> Any:
+    graph = _compiling.get() or _Compile()
+    graph.why_not_cached = "its key is the program's own"  # unless `_graph_key` runs, and knows better
+    keyed, lookup = original()
+    if keyed is None:
+        graph.why_not_cached = str(lookup.get("cache_bypass_reason"))
+    elif _is_shared(keyed[0]):
+        graph.why_not_cached = None
+    elif keyed[0] in _loaded_by_program:
+        graph.why_not_cached = "the program has loaded its own entries for it, and none fits"
+    return keyed, lookup
+
+
+@HOOK.around(f"{_COMPILE_FX}:fx_codegen_and_compile")
+def _count_what_is_not_cached(original: Any) -> Any:
+    graph = _compiling.get() or _Compile()
+    if graph.why_not_cached is not None:
+        _cache.uncacheable("a torch graph", graph.why_not_cached)
+    return original()
+
+
+@HOOK.around(f"{_CODECACHE}:compiled_fx_graph_hash")
+def _graph_key(original: Any, gm: Any, example_inputs: Any) -> Keyed:
+    key, lines = original()
+    if key in _loaded_by_program:
+        return key, lines
+    try:
+        return key + _COMPLETED + graph_digest(gm, example_inputs), lines
+    except UncacheableError as reason:
+        (_compiling.get() or _Compile()).why_not_cached = str(reason)
+        return key, lines
+
+
+@HOOK.around(f"{_AUTOGRAD}:autograd_cache_key")
+def _autograd_key(original: Any, example_inputs: Any, config: Any, mod: Any = None, gm: Any = None) -> Keyed:
+    """torch 2.11 calls the graph `gm`, and later versions `mod`."""
+    key, lines = original()
+    if key in _loaded_by_program:
+        return key, lines
+    try:
+        digest = autograd_digest(mod or gm, example_inputs, config.decompositions, _inner_compiles.get())
+    except UncacheableError as reason:
+        logger().info("kcache: a torch graph is traced on each node, because %s", printable(str(reason)))
+        return key, lines
+    return key + _COMPLETED + digest, lines
+
+
+@HOOK.around(f"{_CODECACHE}:FxGraphCachePickler.__init__")
+def _hash_meshes_alike(original: Any, self: Any) -> None:
+    """A DTensor's mesh remembers its `hash()`, which differs in each process, so its FX graph would never hit."""
+    original()
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    if meshes is not None and type(self).__name__ == "FxGraphCachePickler":
+        self.dispatch_table[meshes.DeviceMesh] = lambda mesh: (type(mesh), (), mesh.__getstate__() | {"_hash": 0})
+
+
+def _is_shared(key: str) -> bool:
+    """Nobody knows which processor a graph is for that the program has loaded."""
+    return _COMPLETED in key and key not in _loaded_by_program
+
+
+@HOOK.around(f"{_CODECACHE}:InductorCacheArtifact.populate_cache")
+@HOOK.around(f"{_AUTOGRAD}:AOTAutogradCacheArtifact.populate_cache")
+def _note_loaded(original: Any, self: Any) -> Any:
+    _loaded_by_program.add(self.key)
+    return original()
+
+
+@HOOK.around("torch._inductor.standalone_compile:CacheCompiledArtifact._load_impl")
+def _load_artifact(original: Any) -> Any:
+    with _loading_artifact.enter(True):
+        return original()
+
+
+@HOOK.around("torch._inductor.output_code:CompiledFxGraph.prepare_for_serialization")
+def _prepare_for_other_nodes(original: Any, self: Any) -> None:
+    """torch calls this on the copy of a graph that it is about to save."""
+    original()
+    # This script has the values of many variables, such as DYNAMODB_PASSWORD.
+    self.runnable_graph_str = ""
+    # Code may name a binary in Inductor's folder or in Triton's, which is not in the entry.
+    code = re.sub(r"(?m)^\s*(#|//) .*", "", self.source_code)
+    folders = [inductor("runtime.runtime_utils").cache_dir(), os.environ.get("TRITON_CACHE_DIR")]
+    if any(os.path.join(folder, "") in code for folder in folders if folder):
+        self.runnable_graph_str = _NAMES_OWN_FILES
+
+
+@HOOK.around("torch._inductor.output_code:CompiledFxGraph.write_to_disk")
+def _write_code(original: Any, self: Any) -> str:
+    """torch would run whatever file has the name of the graph's code."""
+    path: str = original()
+    if Path(path).read_bytes() != self.source_code.encode():
+        inductor("codecache").write_atomic(path, self.source_code.encode())
+    return path
+
+
+@HOOK.around(f"{_CODECACHE}:GuardedCache.iterate_over_candidates", knows="remote_cache")
+def _candidates(original: Any, cls: Any, local: bool, key: str) -> Iterator[Candidate]:
+    kind = {"FxGraphCache": "graph", "AOTAutogradCache": "autograd"}[cls.__name__]
+    # torch's folder may hold a graph for another processor, so only what the program has put there is read.
+    is_programs_own = key in _loaded_by_program or _loading_artifact.get() is not None
+    of_torch: Iterator[Candidate] = iter(original(local=local and is_programs_own))
+    if not local or not _is_shared(key):
+        return of_torch
+    return itertools.chain(of_torch, _our_candidates(original, kind, key))
+
+
+def _our_candidates(original: Any, kind: str, key: str) -> Iterator[Candidate]:
+    try:
+        for number in range(_MOST_VARIANTS):
+            variant = _variant(kind, key, number)
+            _last_looked.setdefault(key, {})[threading.get_ident()] = variant
+            pack = _get(kind, variant)
+            if pack is None:
+                return
+            if "isa" not in pack.metadata or pack.metadata["isa"] == _instruction_set():
+                yield pickle.loads(pack.binary), pack.binary, True
+    except KernelCacheError:
+        raise
+    except Exception as error:  # a generator runs after the hook's own guard has returned
+        HOOK.step_aside(error)
+        yield from original(remote_cache=None)
+
+
+def _get(kind: str, variant: KernelKey) -> KernelPack | None:
+    # An autograd entry only names graphs, and is saved much later, after its backward pass has been compiled.
+    if kind == "autograd" or _compiling.get() is None:
+        return _cache.get(variant)
+    distributed = sys.modules["torch"].distributed
+    # A compile may hold a collective, and a rank that waited here would never join it.
+    is_a_rank = distributed.is_available() and distributed.is_initialized()
+    return _cache.get(variant, building_in=_compiling, may_wait=not is_a_rank)
+
+
+def _save(kind: str, original: Any, key: str, content: bytes) -> None:
+    if not _is_shared(key):
+        original()
+        return
+    variant = _variant_to_save(kind, key)
+    if _NAMES_OWN_FILES.encode() in content:
+        _cache.skip(variant)
+        logger().warning("kcache: a torch graph: is not cached, because its code names files in this node's folders")
+        return
+    metadata = {"isa": _instruction_set()} if any(mark in content for mark in _CPU_CODE) else {}
+    _cache.put(variant, KernelPack.create(variant.label, content, ".bin", metadata), target=_target())
+
+
+HOOK.around(f"{_CODECACHE}:FxGraphCache._write_to_local_cache", knows="")(partial(_save, "graph"))
+HOOK.around(f"{_AUTOGRAD}:AOTAutogradCache._write_to_local_cache", knows="")(partial(_save, "autograd"))
+
+
+def _variant_to_save(kind: str, key: str) -> KernelKey:
+    looked_at = _last_looked.get(key, {})
+    if threading.get_ident() in looked_at:
+        return looked_at.pop(threading.get_ident())
+    if looked_at:  # a backward pass may be compiled by another thread than the one that looked
+        return looked_at.popitem()[1]
+    return _variant(kind, key, 0)
+
+
+def _target() -> str:
+    """The GPU that this process has begun to use, if any. Asking must not begin that."""
+    torch = sys.modules["torch"]
+    if not torch.cuda.is_initialized():
+        return "cpu"
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return str(gpu.gcnArchName).partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+
+
+def _variant(kind: str, key: str, number: int) -> KernelKey:
+    return _cache.key(f"torch_{kind}", {"the graph, its inputs or torch's settings": key, "variant": number})
+
+
+def _instruction_set() -> str:
+    """torch's key leaves this out, though its loops are written for one width of vector."""
+    return f"{os.uname().machine} {inductor('cpu_vec_isa').pick_vec_isa()}"

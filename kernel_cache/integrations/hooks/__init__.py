@@ -1,1 +1,0 @@
-"""What the adapters of all runtimes share. Start with `runtime_cache.py`."""

@@ -1,0 +1,197 @@
+"""RuntimeHook: replacing a runtime's private functions in a way that cannot break the job."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
+
+from kernel_cache.errors import KernelCacheError, printable
+from kernel_cache.integrations.kit.patch import Call, Patch, by_name, function_at, locate
+from kernel_cache.integrations.kit.versions import numbers_of, version_of
+from kernel_cache.log import logger
+from kernel_cache.store.run_log import UNHOOKED, RunLog
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class RuntimeHook:
+    """The patches of one feature of the package `runtime`. On any surprise they all step aside, with one warning.
+
+    `oldest` and `newest` are each a major and a minor number. `builds_in` names the functions through which all of the
+    feature's builds pass, as `module:function`. If it has stepped aside, the gate fails only once one is called.
+    """
+
+    def __init__(
+        self,
+        runtime: str,
+        oldest: str | None = None,
+        newest: str | None = None,
+        *,
+        feature: str | None = None,
+        builds_in: Sequence[str] | None = None,
+    ) -> None:
+        self.runtime = runtime
+        self.oldest = oldest
+        self.tested_up_to: str | None = None
+        self.why_off: str | None = None
+        self.patches: list[Patch] = []
+        self._newest = newest
+        self._feature = feature
+        self._builds_in = builds_in
+        self._steps: dict[str, list[Callable[[Any], object]]] = {}  # by module
+        self._modules: dict[str, ModuleType] = {}  # those that it was applied to
+        self._logged: set[str] = set()
+
+    @property
+    def is_newer_than_tested(self) -> bool:
+        return self.tested_up_to is not None and self._version > numbers_of(self.tested_up_to)
+
+    def around(
+        self, target: str, *, knows: str | None = None, since: str | None = None
+    ) -> Callable[[_Function], _Function]:
+        """Declare a patch of `module:function`. It gets the call, and then the arguments that its parameters name.
+
+        With `knows`, the function may have only those parameters and these. Before version `since` it may be absent.
+        """
+        module_name, _, path = target.partition(":")
+
+        def make(patch: Callable[..., Any], module: ModuleType) -> None:
+            try:
+                owner, name = locate(module, path)
+            except LookupError:
+                if since is not None and self._version < numbers_of(since):
+                    return
+                raise
+            guarded = functools.partial(self._guard, by_name(patch, owner, name, knows))
+            self.patches.append(Patch(owner, name, guarded, self.runtime))
+
+        def declare(patch: _Function) -> _Function:
+            self.on_import(module_name)(functools.partial(make, patch))
+            return patch
+
+        return declare
+
+    def on_import(self, module: str) -> Callable[[Callable[[Any], object]], None]:
+        """Declare a step that is given the module, after the patches that are declared above it."""
+        return self._steps.setdefault(module, []).append
+
+    def apply(self, modules: Mapping[str, ModuleType] = sys.modules) -> None:
+        """Check the version, and make what is declared for these modules; by default, for all that are imported."""
+        if self.runtime in sys.modules:
+            self.install(lambda _module: None, sys.modules[self.runtime])
+        for name in filter(modules.__contains__, self._steps):
+            for step in self._steps[name]:
+                self._try(step, modules[name])
+            self._modules[name] = modules[name]
+            if self.why_off is not None:
+                self._watch_builds(name)
+
+    def install(self, hook: Callable[[Any], object], module: ModuleType) -> None:
+        """Check the runtime's version, and call `hook`, which replaces things in the module."""
+        is_too_old = self.oldest is not None and self._version < numbers_of(self.oldest)
+        if is_too_old or (self._newest is not None and self._version > numbers_of(self._newest)):
+            known = f"{self.oldest} to {self._newest}" if self._newest else f"{self.oldest} and later"
+            self._turn_off(f"its version is {version_of(self.runtime)}, and kcache knows {known}", None)
+        self._try(hook, module)
+
+    def replace(self, owner: Any, name: str, parameters: str | None, replacement: Callable[..., Any]) -> None:
+        """Replace a function or method that has just these parameters, separated by spaces; with None, any.
+
+        The replacement gets the original, and then the arguments. A method's `self` or `cls` is the first of those.
+        """
+        found = parameters and " ".join(inspect.signature(function_at(owner, name)).parameters)
+        if found != parameters:
+            raise TypeError(f"{name} takes ({found}), where kcache expects ({parameters})")
+
+        def handle(call: Call) -> Any:
+            return replacement(call.with_arguments, *call.arguments, **call.options)
+
+        self.patches.append(Patch(owner, name, functools.partial(self._guard, handle)))
+
+    def undo(self) -> None:
+        """Put the runtime's own functions back."""
+        while self.patches:
+            self.patches.pop().undo()
+
+    def step_aside(self, error: Exception) -> None:
+        """Undo the patches for good. A build may be under way, so the gate fails."""
+        self._turn_off(_reason_for(error), self._feature)
+        self._log_unseen(str(self.why_off))
+
+    def note_unseen(self, reason: str) -> None:
+        """Say that a build goes round the feature, so that the gate fails."""
+        _warn_once(f"kcache: {self.runtime} keeps its own cache: {reason}")
+        self._log_unseen(reason)
+
+    @staticmethod
+    def caller(is_wanted: Callable[[FrameType], bool]) -> FrameType | None:
+        """Return the nearest frame on this thread's stack that is wanted."""
+        frame = inspect.currentframe()
+        while frame is not None and not is_wanted(frame):
+            frame = frame.f_back
+        return frame
+
+    @property
+    def _version(self) -> list[int]:
+        return numbers_of(version_of(self.runtime))
+
+    def _try(self, step: Callable[[Any], object], module: ModuleType) -> None:
+        try:
+            if self.why_off is None:
+                step(module)
+        except Exception as error:
+            self._turn_off(_reason_for(error), self._feature)
+
+    def _guard(self, handle: Callable[[Call], Any], call: Call) -> Any:
+        if self.why_off is None:
+            try:
+                return handle(call)
+            except Exception as error:
+                # The runtime's own errors are the program's to see, and so are those that the settings ask for.
+                if call.has_failed or isinstance(error, KernelCacheError):
+                    raise
+                self.step_aside(error)
+        return call.results[-1] if call.results else call()
+
+    def _turn_off(self, reason: str, feature: str | None) -> None:
+        if self.why_off is not None:
+            return
+        self.why_off = f"{feature}: {reason}" if feature else reason
+        self.undo()
+        _warn_once(f"kcache: {self.runtime} keeps its own cache: {self.why_off}")
+        if self._builds_in is None:
+            self._log_unseen(self.why_off)
+        for name in self._modules:
+            self._watch_builds(name)
+
+    def _watch_builds(self, module: str) -> None:
+        """A runtime that is imported and compiles nothing has hidden nothing."""
+
+        def notice(call: Call) -> Any:
+            self._log_unseen(str(self.why_off))
+            return call()
+
+        for target in self._builds_in or ():
+            if target.startswith(f"{module}:") and RunLog.of_this_job():
+                try:
+                    Patch(*locate(self._modules[module], target.partition(":")[2]), notice, self.runtime)
+                except LookupError:
+                    self._log_unseen(str(self.why_off))  # so nothing will tell whether it compiles
+
+    def _log_unseen(self, reason: str) -> None:
+        log = RunLog.of_this_job()
+        has_builds = self._builds_in is None or len(self._builds_in) > 0
+        if log is not None and has_builds and reason not in self._logged:
+            self._logged.add(reason)
+            log.add(UNHOOKED, self.runtime, reason)
+
+
+def _reason_for(error: Exception) -> str:
+    return printable(str(error) if type(error) is LookupError else f"{type(error).__name__}: {error}")
+
+
+@functools.cache  # all the features of a runtime that is too old have the same to say
+def _warn_once(message: str) -> None:
+    logger().warning("%s", message)

@@ -1,0 +1,1 @@
+"""Switching the adapters on, in a job and for `kcache doctor`."""

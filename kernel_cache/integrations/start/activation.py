@@ -1,0 +1,144 @@
+"""Switching the adapters on. No runtime is imported: each is hooked just after the program has imported it.
+
+`kcache.pth` comes here at the start of every Python of a job, so this imports only what Python has loaded by then.
+"""
+
+import os
+import sys
+
+from kernel_cache.integrations.adapters.table import RUNTIMES
+from kernel_cache.runtime_names import PRESENCE_VARIABLE, RUNTIMES_VARIABLE
+
+TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from types import ModuleType
+    from typing import Any
+
+# For each module that is waited for, the runtimes whose adapters need it.
+_awaited: dict[str, set[str]] = {}
+
+
+def activate(runtimes: "str | Iterable[str] | None" = None) -> None:
+    """Put the runtimes' compiles in kcache, in this process and in those that it starts from now on.
+
+    `runtimes` is `all`, or names such as `torch`. Without it, they are those that KCACHE_RUNTIMES names, or else all.
+    """
+    named = os.environ.get(RUNTIMES_VARIABLE, "").strip()
+    if runtimes is None:
+        os.environ[RUNTIMES_VARIABLE] = named or "all"
+    else:
+        names = split_names(runtimes if isinstance(runtimes, str) else " ".join(map(str, runtimes)))
+        if mistake := why_unknown(names):
+            from kernel_cache.errors import ArgumentError  # noqa: PLC0415 (see the top of this file)
+
+            raise ArgumentError(mistake)
+        os.environ[RUNTIMES_VARIABLE] = ",".join(sorted(names | split_names(named))) or "none"
+    hook_chosen()
+    _fetch_ahead()
+
+
+def split_names(text: str) -> set[str]:
+    names = set(text.lower().replace(",", " ").split()) - {"none"}
+    if "all" in names:
+        return names - {"all"} | set(RUNTIMES)
+    return names
+
+
+def why_unknown(names: set[str]) -> str | None:
+    unknown = sorted(names.difference(RUNTIMES))
+    return f"{unknown[0]!r} is not a runtime; choose among {', '.join(RUNTIMES)}, or all" if unknown else None
+
+
+def hook_chosen() -> None:
+    """Hook the runtimes that the environment chooses."""
+    chosen = split_names(os.environ.get(RUNTIMES_VARIABLE, ""))
+    if mistake := why_unknown(chosen):
+        sys.stderr.write(f"kcache: {RUNTIMES_VARIABLE}: {mistake}\n")
+    if presence := os.environ.get(PRESENCE_VARIABLE):
+        try:  # noqa: SIM105 (`contextlib` is slow to import)
+            os.close(os.open(presence, os.O_WRONLY | os.O_CREAT))
+        except OSError:
+            pass  # the job has outlived `kcache exec`
+    # A build changes its folder, and so may the program.
+    for name in ("KCACHE_DIR", "KCACHE_LAYERS"):
+        if paths := os.environ.get(name):
+            parts = paths.split(os.pathsep) if name == "KCACHE_LAYERS" else [paths]
+            os.environ[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(part)) for part in parts if part)
+    for runtime in sorted(chosen.intersection(RUNTIMES)):
+        hook_runtime(runtime)
+
+
+def hook_runtime(runtime: str) -> None:
+    """Hook one runtime in this process alone: now if it is imported, and else when it is."""
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+    row = RUNTIMES[runtime]
+    modules = [module for of_feature in row.features.values() for module in of_feature]
+    if row.oldest is not None:
+        modules.append(runtime)  # an old version may have none of the others
+    for module in modules:
+        if runtime not in _awaited.setdefault(module, set()):
+            _awaited[module].add(runtime)
+            if sys.modules.get(module) is not None:
+                _hook(runtime, module, sys.modules[module])
+
+
+def _fetch_ahead() -> None:
+    """Open the cache of a named job now, so that its kernels arrive while the program imports and loads."""
+    if os.environ.get("KCACHE_JOB"):
+        from kernel_cache.errors import KernelCacheError  # noqa: PLC0415 (see the top of this file)
+        from kernel_cache.integrations.kit.runtime_cache import default_cache  # noqa: PLC0415
+
+        try:  # noqa: SIM105 (`contextlib` is slow to import too)
+            default_cache()
+        except KernelCacheError:
+            pass  # a wrong setting is raised where the cache is first used
+
+
+def _hook(runtime: str, name: str, module: "ModuleType") -> None:
+    try:
+        from kernel_cache.integrations.start.features import apply_features  # noqa: PLC0415 (see the top of this file)
+
+        apply_features(runtime, name, module)
+    except Exception as error:  # the program's import must not fail
+        sys.stderr.write(f"kcache: {runtime} keeps its own cache, because its adapter cannot be imported: {error}\n")
+        from kernel_cache.store.run_log import UNHOOKED, RunLog  # noqa: PLC0415 (see the top of this file)
+
+        if log := RunLog.of_this_job():
+            log.add(UNHOOKED, runtime, f"its adapter cannot be imported: {error}")
+
+
+class _Finder:
+    """Has the other finders find an awaited module, and wraps the loader that they give."""
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if path is None and any(module.partition(".")[0] == name for module in list(_awaited)):
+            _fetch_ahead()
+        if name not in _awaited:
+            return None
+        # Only the later ones, since an earlier one may be asking us in the same way.
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    """Runs a module with its own loader, and then hooks it."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        spec = module.__spec__
+        module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        spec.loader = self._loader  # only now, since a child that is forked before this runs the module again
+        for runtime in sorted(_awaited[spec.name]):
+            _hook(runtime, spec.name, module)
