@@ -111,6 +111,7 @@ if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a m
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        __import__(f"{__name__}.interrupted_imports")  # before any import that a fork could interrupt
         value = globals()[name] = getattr(__import__(f"{__name__}.{_MODULES[name]}", fromlist=[name]), name)
         return value
 

@@ -1,16 +1,16 @@
 """KernelManager: from a kernel or a pack, through the cache and the stub table, to something callable."""
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kernel_cache.closing import Closing
 from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, blaming, printable
+from kernel_cache.forks import ProcessLock, cached_property
 from kernel_cache.loader.context import DeviceContext, DeviceContextKey
 from kernel_cache.loader.devices.registry import get_device
 from kernel_cache.loader.launch.kernel_mod import KernelMod
@@ -42,7 +42,7 @@ class KernelManager(Closing):
             self.cache = cache
         self._stubs: dict[_StubKey, Stub] = {}
         self._ids = itertools.count(1)
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._rebuilt: set[str] = set()
 
     @cached_property

@@ -122,13 +122,15 @@ def _compile(builder: Builder, companions: list[Outcome], options: Options) -> l
 def _compile_all(builder: Builder, missing: list[Outcome], options: Options) -> Generator[Outcome, None, None]:
     if not missing:
         return
-    from concurrent.futures import ThreadPoolExecutor, as_completed  # noqa: PLC0415 (a warm build needs none)
+    from concurrent.futures import as_completed  # noqa: PLC0415 (a warm build needs none)
+
+    from kernel_cache.threads import Threads  # noqa: PLC0415
 
     groups: dict[Hashable, list[Outcome]] = {}
     for outcome in missing:
         groups.setdefault(outcome.kernel and outcome.kernel.compile_settings(), []).append(outcome)
     cancelled, jobs = threading.Event(), options.jobs or len(os.sched_getaffinity(0))
-    workers = ThreadPoolExecutor(jobs, initializer=cancel_with, initargs=(cancelled,))
+    workers = Threads(jobs, initializer=cancel_with, initargs=(cancelled,))
     try:
         for future in as_completed([workers.submit(_compile, builder, group, options) for group in groups.values()]):
             yield from future.result()

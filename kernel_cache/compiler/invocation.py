@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from kernel_cache.compiler.dependencies import variables
@@ -13,6 +12,7 @@ from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.plain_flags import why_not_plain
 from kernel_cache.compiler.program import Program, is_driver
 from kernel_cache.compiler.scratch import Scratch, search_paths
+from kernel_cache.forks import cached_property
 from kernel_cache.hardware.cpu import describe_cpu
 from kernel_cache.pack.pack import KernelPack
 

@@ -8,12 +8,12 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kernel_cache.compiler.host import INSIDE_VARIABLE, is_launcher
 from kernel_cache.compiler.watch.events import FROM_FOLDER
 from kernel_cache.errors import CompileError, DamagedError, WatchRefusedError, explain_os_error, printable
+from kernel_cache.forks import cached_property
 from kernel_cache.runtime_names import RUNTIMES_VARIABLE
 
 if TYPE_CHECKING:

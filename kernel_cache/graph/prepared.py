@@ -1,6 +1,5 @@
 """A graph that is ready on a device: its kernels are bound to their buffers, so a run looks nothing up."""
 
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ import numpy as np
 
 from kernel_cache.closing import Closing
 from kernel_cache.errors import ArgumentError, KernelCacheError, blaming, suggestion
+from kernel_cache.forks import ProcessLock
 from kernel_cache.graph.memory_plan import Lifetime
 from kernel_cache.graph.nodes import Node, Parts, TensorType
 from kernel_cache.graph.steps import Choice, GraphSteps
@@ -43,7 +43,7 @@ class PreparedGraph(Closing):
         self.nodes = steps.drop_unused(graph.nodes, [*outputs, *graph.inputs, *graph.constants])
         self.types = dict(graph.types)
         self._stream = stream
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         plan = []
         for node in self.nodes:
             with blaming(node, KernelCacheError):

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from kernel_cache.errors import ArgumentError
+from kernel_cache.forks import cached_property
 from kernel_cache.graph.memory_plan import Lifetime, plan_offsets
 from kernel_cache.graph.nodes import Node, TensorType
 from kernel_cache.loader.launch.kernel_mod import KernelMod

@@ -21,10 +21,11 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kernel_cache.errors import KernelCacheError, MissError, UntrustedError, printable
+from kernel_cache.forks import cached_property
 from kernel_cache.log import is_debugging, logger
 from kernel_cache.pack.fresh import is_surely_there
 from kernel_cache.pack.names import check_new_name

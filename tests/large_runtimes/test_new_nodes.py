@@ -1,105 +1,20 @@
 """Each large runtime, for real, on nodes that start empty. Every program checks its own result."""
 
 import json
-import os
-import shutil
 
 import pytest
 
 from support.nodes import builds
+from support.runtime_programs import write_program
 from support.samples import FIXTURES, write_all
 
 GATE = {"options": ["--fail-on-miss"]}
-# `SIZE` is a shape or a type, and `n.h` or `FACTOR` the source.
-PROGRAMS = {
-    "torch": """
-import torch._inductor.config
-torch._inductor.config.cpp.vec_isa_ok = True    # most probes are left to the test of a whole model
-torch._inductor.config.cpp_cache_precompile_headers = False
-x = torch.arange(8.0 * SIZE)
-torch.testing.assert_close(torch.compile(lambda x: x * FACTOR + 1)(x), x * FACTOR + 1)
-""",
-    "torch extension": """
-import ctypes, os
-from torch.utils.cpp_extension import load_inline
-source = '#include <assert.h>\\n#include "n.h"\\nextern "C" int answer(int x) { assert(x); return N * SIZE; }'
-here = os.path.dirname(__file__)
-path = load_inline("ops", source, extra_include_paths=[here], is_python_module=False, no_implicit_headers=True)
-assert ctypes.CDLL(path).answer(1) == int(open(here + "/n.h").read().split()[-1]) * SIZE
-""",
-    "jax": """
-import jax, numpy as np
-x = np.arange(8.0 * SIZE, dtype=np.float32)
-assert (jax.jit(lambda x: x * FACTOR + 1)(x) == x * FACTOR + 1).all()
-""",
-    "numba": """
-import numba, numpy as np
-@numba.njit(cache=True)
-def inner(x): return x * FACTOR
-@numba.njit(cache=True)
-def outer(x): return inner(x) + 1
-assert outer(np.int64(3) if SIZE == 1 else 3.0) == 3 * FACTOR + 1
-""",
-    # With no GPU, CuPy can make LTO-IR and cannot load a kernel.
-    "cupy": """
-import os
-from cupy.cuda import compiler
-compiler._get_arch_for_options_for_nvrtc = lambda arch: ("-arch=sm_80", "cubin")
-source = '#include "n.h"\\nextern "C" __global__ void fill(int *x) { *x = N * SIZE; }'
-assert compiler._compile_module_with_cache(source, ("-I" + os.path.dirname(__file__),), arch="80", to_ltoir=True)
-""",
-}
-
-
-@pytest.fixture
-def remote(redis_url):
-    return {"KCACHE_REMOTE": redis_url}
-
-
-def write_program(folder, runtime, factor=2, size=1):
-    text = PROGRAMS[runtime].replace("FACTOR", str(factor)).replace("SIZE", str(size))
-    write_all(folder, {"program.py": text, "n.h": f"#define N {factor}"})
-    return folder / "program.py"
 
 
 def compiled(report):
     """The number of torch's graphs and C++ libraries that were missing."""
     names = {miss["name"] for miss in report["torch"]["misses"]}
     return sum(name.startswith(("torch_graph", "torch_cpp")) for name in names)
-
-
-@pytest.mark.parametrize("runtime", PROGRAMS)
-def test_fleet(node, remote, tmp_path, runtime):
-    program = write_program(tmp_path / "job", runtime)
-    first = node()
-    each_once = builds(first.run(program))
-    assert each_once > 0 and "kcache: " not in first.stderr.rpartition("kcache: ")[0]
-
-    cold = [node(**remote) for _ in range(4)]
-    processes = [each.start(program) for each in cold]
-    assert sum(builds(each.finish(process)) for each, process in zip(cold, processes, strict=True)) == each_once
-
-    for source, tier in (({"KCACHE_LAYERS": first.export()}, "layer"), (remote, "remote")):
-        (did,) = node(KCACHE_NO_COMPILE=1, KCACHE_RUNTIMES="all", **source).run(program, **GATE).values()
-        assert list(did["hits"]) == [tier]
-
-    damaged = node()
-    shutil.copytree(first.cache, damaged.cache)
-    for binary in (path for suffix in ("bin", "so", "o", "txt") for path in damaged.cache.glob(f"*.{suffix}")):
-        os.truncate(binary, 3)
-    assert builds(damaged.run(program)) == each_once
-
-    for change in ({"factor": 3}, {"size": 2}):
-        assert builds(first.run(write_program(tmp_path / "job", runtime, **change))) > 0
-
-
-@pytest.mark.parametrize("runtime", PROGRAMS)
-def test_node_that_was_warm_before_kcache_still_fills_it(node, tmp_path, runtime):
-    program = write_program(tmp_path / "job", runtime)
-    first = node(JAX_COMPILATION_CACHE_DIR=tmp_path / "jax", JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0)
-    first.run_alone(program)
-    assert builds(first.run(program)) > 0
-    assert builds(node(KCACHE_LAYERS=first.export()).run(program, **GATE)) == 0
 
 
 def test_transformers_model_forward_and_backward(node):
@@ -189,13 +104,6 @@ else:
         assert not node().run("-c", program, step)["torch"]["unhooked"]
 
 
-def test_no_compile_binds_only_the_runtimes_that_are_named(node, tmp_path):
-    program = write_program(tmp_path / "job", "jax")
-    assert builds(node(KCACHE_NO_COMPILE=1).run(program)) > 0
-    assert node(KCACHE_NO_COMPILE=1, KCACHE_RUNTIMES="jax").run(program, status=1)["jax"]["refused"]
-    assert node(KCACHE_RUNTIMES="numba").run(program) == {}
-
-
 def test_jax_with_its_own_cache_folder_on_each_node(node, tmp_path):
     program, first = write_program(tmp_path / "job", "jax"), node(JAX_COMPILATION_CACHE_DIR=tmp_path / "a")
     first.run(program)
@@ -214,7 +122,8 @@ def test_activate_after_the_import_and_the_variable_alone(node, tmp_path):
 
 def test_doctor_lists_each_runtime(kcache):
     runtimes = json.loads(kcache("doctor", "--json").stdout)["runtimes"]
-    assert [each["name"] for each in runtimes if each["hooked"]] == ["cupy", "jax", "numba", "torch", "triton"]
+    assert [each["name"] for each in runtimes if not each["problem"]] == ["cupy", "jax", "numba", "torch", "triton"]
+    assert runtimes[3]["hooked"] == "graphs, cpp, autotune, extensions, hashes"
 
 
 def test_numba_function_follows_what_it_takes_from_other_files(node, tmp_path):

@@ -11,13 +11,13 @@ A place is a folder that may be elsewhere on another host. A path in one is name
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from kernel_cache.compiler.flags import with_previous
 from kernel_cache.compiler.host import Host
 from kernel_cache.compiler.program import home_of
 from kernel_cache.compiler.watch.events import FROM_FOLDER
+from kernel_cache.forks import cached_property
 
 ROOT, TOOLCHAIN, ON_PATH = "$ROOT", "$TOOLCHAIN", "$PATH:"
 

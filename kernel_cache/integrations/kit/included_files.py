@@ -10,6 +10,7 @@ from hashlib import sha256
 from kernel_cache.compiler.header_options import HeaderOptions, header_options
 from kernel_cache.compiler.includes import Scanned, code_of, joined_lines, reachable, scan, why_unkeyable
 from kernel_cache.errors import DamagedError, UncacheableError
+from kernel_cache.forks import cached_property
 from kernel_cache.hardware.opencl import SPIRV
 from kernel_cache.integrations.kit.installed_headers import InstalledHeaders, installed_headers
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file
@@ -117,7 +118,7 @@ class _Search:
         names = re.findall(_NAME_IN_A_MACRO, b"\n".join(re.findall(_DEFINITION, text)))
         return found._replace(included=found.included | {(os.fsdecode(name), False) for name in names})
 
-    @functools.cached_property
+    @cached_property
     def _reached_from_installed(self) -> Scanned:
         """What any installed header may include of the program's own, as where one has the name of a standard one."""
         own_folders = []

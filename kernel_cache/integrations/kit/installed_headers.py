@@ -12,6 +12,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from kernel_cache.errors import UncacheableError
+from kernel_cache.forks import cached_property
 from kernel_cache.integrations.kit.remembered import Stamp, remembered, stamps_under
 from kernel_cache.integrations.kit.runtime_cache import default_cache
 
@@ -26,12 +27,12 @@ class InstalledHeaders:
         self._folder = folder
         self._stamps = stamps
 
-    @functools.cached_property
+    @cached_property
     def digest(self) -> str:
         """A hash of the names and contents of all its files."""
         return self._remembered("contents", self._hash_contents)
 
-    @functools.cached_property
+    @cached_property
     def named_headers(self) -> dict[str, list[str]]:
         """The names that its files include or test for, by the first part of each."""
         by_first_part: dict[str, list[str]] = {}

@@ -41,6 +41,8 @@ class Patch:
         self.name = name
         self.stock = inspect.getattr_static(owner, name)
         original = function_at(owner, name)
+        if not callable(original):
+            raise LookupError(f"{name} is no function")
 
         @functools.wraps(original)
         def patched(*arguments: Any, **options: Any) -> Any:
@@ -79,7 +81,7 @@ def locate(module: ModuleType, paths: str) -> tuple[Any, str]:
         owner: Any = module
         for part in owners:
             owner = getattr(owner, part, None)
-        if hasattr(owner, name):
+        if getattr(owner, name, None) is not None:
             return owner, name
     raise LookupError(f"{module.__name__} has no {paths.replace('|', ' or ')}")
 

@@ -5,6 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import kernel_cache.interrupted_imports  # noqa: F401 (a fork may come while the adapters are imported)
 from kernel_cache.integrations.adapters.table import RUNTIMES
 from kernel_cache.integrations.kit.versions import numbers_of, version_of
 

@@ -8,12 +8,13 @@ import ctypes
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any
 
 from kernel_cache.loader.context import Launcher
 from kernel_cache.loader.devices.cpu_dlopen import libc
+from kernel_cache.threads import Threads
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Task = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
@@ -43,9 +44,9 @@ def akg_launcher(function: int) -> Launcher:
 
 
 @cache
-def _workers(_pid: int) -> ThreadPoolExecutor:
+def _workers(_pid: int) -> Threads:
     """One pool per process: a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="kcache-akg")
+    return Threads(os.cpu_count(), thread_name_prefix="kcache-akg")
 
 
 def _run_task(task: Any, index: int, count: int, data: int) -> int:

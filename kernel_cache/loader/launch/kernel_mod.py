@@ -1,11 +1,12 @@
 """KernelMod: a registered kernel that can be called with arrays or launched with addresses."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kernel_cache.closing import Closing
 from kernel_cache.errors import ArgumentError, DeviceError, KernelCacheError, blaming
+from kernel_cache.forks import cached_property
 from kernel_cache.loader.by_value import encoded, encoder
 from kernel_cache.loader.context import DeviceContext, Launcher
 from kernel_cache.loader.launch import addresses

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from typing import Protocol
 
+from kernel_cache.forks import cached_property
 from kernel_cache.store.catalog.summary import Summary, summarise
 from kernel_cache.store.settings import Settings
 from kernel_cache.store.trees.listing import Listing, list_tree

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError
+from kernel_cache.forks import cached_property
 from kernel_cache.pack.files import OffDiskSource, absent
 from kernel_cache.pack.names import is_record
 from kernel_cache.store.catalog.summary import Summary, summarise

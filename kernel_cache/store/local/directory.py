@@ -21,11 +21,11 @@ import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
 from typing import TypeVar
 
 from kernel_cache.closing import Closing
 from kernel_cache.errors import DamagedError, NotAKernelError
+from kernel_cache.forks import cached_property
 from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
 from kernel_cache.pack.fresh import is_surely_there, link_unless_taken, refresh
 from kernel_cache.pack.names import FILES_SUFFIX, MAX_NAME_BYTES

@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from glob import escape, glob
 from math import inf
 from operator import attrgetter
 from typing import Self, TypeVar
 
 from kernel_cache.errors import DamagedError, KernelCacheError, blaming, describe
+from kernel_cache.forks import cached_property
 from kernel_cache.pack.fresh import is_surely_there
 from kernel_cache.pack.info import has_our_info
 from kernel_cache.pack.names import BINARY_SUFFIXES

@@ -44,7 +44,10 @@ def in_flight(
     for batch, size in _batches(items, remote.batch_size):
         pending.append((batch, size, Future()))
         # Not a pool, whose threads are waited for at exit, so that Ctrl-C would wait for the remote.
-        threading.Thread(target=work, args=(batch, pending[-1][2]), name="kcache-sync", daemon=True).start()
+        try:
+            threading.Thread(target=work, args=(batch, pending[-1][2]), name="kcache-sync", daemon=True).start()
+        except RuntimeError:  # no thread can be had, as once the main thread has returned
+            work(batch, pending[-1][2])
         while len(pending) > remote.parallel_calls or sum(each[1] for each in pending) > _BYTES_IN_FLIGHT:
             done, _, future = pending.popleft()
             yield from zip(done, future.result(), strict=True)

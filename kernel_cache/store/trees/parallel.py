@@ -2,12 +2,13 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 from itertools import chain
 
 from kernel_cache.store.trees.scan import Verdict
+from kernel_cache.threads import Threads
 
 Judge = Callable[[str], Verdict | None]
 
@@ -20,11 +21,11 @@ def judge_all(judge: Judge, names: list[str], jobs: int) -> Iterator[Verdict | N
     """Yield the verdict on each name, with up to `jobs` at work."""
     size = min(64, 1 + len(names) // (32 * jobs))
     batches = [names[start : start + size] for start in range(0, len(names), size)]
-    workers: Executor = ThreadPoolExecutor(jobs)
+    workers: Executor = Threads(jobs)
     work = partial(_judge_batch, judge)
     # Among many entries, most are so small that parsing outweighs hashing, and that repays starting processes.
     if jobs > 1 and len(names) >= _FEWEST_WORTH_PROCESSES:
-        with suppress(OSError, NotImplementedError):  # some sandboxes have no semaphores
+        with suppress(OSError, RuntimeError):  # a sandbox may have no semaphores, or the main thread has returned
             workers, work = _forked_workers(judge, min(jobs, len(batches))), partial(_judge_batch, None)
     try:
         # A pool that is interrupted while it starts does not know of all its workers, and would leave them behind.

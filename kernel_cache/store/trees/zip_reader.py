@@ -10,12 +10,12 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_64_digest
 
 from kernel_cache.errors import DamagedError
+from kernel_cache.forks import cached_property
 from kernel_cache.pack.files import MAX_JSON_BYTES, READ_FLAGS, too_large
 from kernel_cache.pack.jsonio import recognise_damage
 from kernel_cache.store.formats.bundle_index import INDEX_NAME, SLOT, TRAILER_BYTES, parse_trailer, slot_check
