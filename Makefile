@@ -12,7 +12,7 @@ BESIDE_TORCH := $(abspath $(VENV))/beside-torch
 GPU := $(if $(HAS_TORCH),$(BESIDE_TORCH),$(RUNTIMES))
 SEEDS ?= 12
 
-.PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-runtimes lint bench stress kernel_meta clean
+.PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-runtimes test-versions lint bench stress kernel_meta clean
 
 demo: $(VENV)/.installed
 	@PATH="$(BIN):$$PATH" sh fixtures/demo.sh
@@ -32,6 +32,10 @@ test-nfs: $(VENV)/.installed-dev
 # Apart from the others, in an environment of its own, since torch and JAX are large. TORCH picks the version.
 test-runtimes: $(RUNTIMES)/.installed
 	PATH="$(RUNTIMES)/bin:$$PATH" "$(RUNTIMES)/bin/python" -m pytest -n auto tests/large_runtimes $(PYTEST_ARGS)
+
+# Outside CI, since it installs each runtime twice. The newest JAX needs a Python 3.12 or 3.13 on PATH.
+test-versions: $(VENV)/.installed-dev
+	"$(BIN)/python" tests/each_version.py $(VERSIONS)
 
 # Apart from the others, in an environment of its own, since MindSpore is large.
 test-mindspore: $(MINDSPORE)/.installed

@@ -52,11 +52,11 @@ def _load(_original: Any, self: Any, sig: Any, target_context: Any) -> Any:
 
 @HOOK.around("numba:core.caching.Cache.save_overload", knows="")
 @HOOK.around("numba:core.caching.NullCache.save_overload", knows="")
-def _save(_original: Any, self: Any, sig: Any, data: Any = None, cresult: Any = None) -> None:
+def _save(_original: Any, self: Any, sig: Any, data: Any = None, cres: Any = None) -> None:
     """The two classes have different names for the result."""
     this = compiling.get()
     if this is not None and this.numba_cache is self:
-        this.save(sig, data or cresult)
+        this.save(sig, data or cres)
 
 
 @HOOK.around("numba:core.caching.Cache.flush", knows="")
