@@ -36,9 +36,11 @@ def passes(runtime, version, wanted):
         install = [UV, "pip", "install", "--quiet", "--no-cache", "--compile-bytecode", "--python", python]
         subprocess.run([*install, *packages, ".[redis]", "hypothesis", "pytest-xdist"], cwd=REPOSITORY, check=True)
         subprocess.run([python, "-c", f"import {runtime}; print('{runtime}', {runtime}.__version__)"], check=True)
-        chosen = ["-k", f"differential or (test_contract and {runtime})"]
+        chosen = f"differential or (test_contract and {runtime})"
+        if version == RUNTIMES[runtime].oldest:  # it cannot pose as a future one, which must have more functions
+            chosen = f"({chosen}) and not above_the_tested"
         # Without -P, the tests would import the package from the working folder, and their programs the installed one.
-        command = [python, "-P", "-m", "pytest", "-q", "-n", "auto", f"--basetemp={folder}/tests", *tests, *chosen]
+        command = [python, "-P", "-m", "pytest", "-q", "-n", "auto", f"--basetemp={folder}/tests", *tests, "-k", chosen]
         variables = os.environ | {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
         return subprocess.run(command, cwd=REPOSITORY, env=variables).returncode == 0
 

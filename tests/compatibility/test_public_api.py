@@ -80,7 +80,10 @@ def adapters():
     """Users name these in their programs and their environments."""
     for module, name in ADAPTERS.items():
         path = f"kernel_cache.integrations.{module}"
-        yield f"{path}:{name}", ast.parse((REPOSITORY / f"{path.replace('.', '/')}.py").read_text()), name
+        file = f"{path.replace('.', '/')}.py"
+        if module == "triton":  # which only imports the class
+            file = "kernel_cache/integrations/adapters/triton/manager.py"
+        yield f"{path}:{name}", ast.parse((REPOSITORY / file).read_text()), name
 
 
 def adapter_api():

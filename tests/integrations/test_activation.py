@@ -20,6 +20,13 @@ TRITON = FIXTURES / "triton/kernels.py"
 GATE = {"options": ["--fail-on-miss"]}
 
 
+def test_start_of_a_job_imports_only_the_table(tmp_path):
+    node, loaded = Node(tmp_path), "import sys; print(*sys.modules)"
+    added = set(node.run_alone("-c", loaded, KCACHE_RUNTIMES="all").split()) - set(node.run_alone("-c", loaded).split())
+    leaves = {name.rpartition(".")[2] for name in added}
+    assert leaves == {"kernel_cache", "integrations", "start", "activation", "adapters", "table", "runtime_names"}
+
+
 def test_variable_reaches_children_and_imports_no_runtime(tmp_path):
     node = Node(tmp_path)
     loaded = "import sys; print(*(name for name in sys.modules if name.startswith(('triton', 'numpy', 'orjson'))))"
@@ -49,24 +56,85 @@ def test_unknown_name(tmp_path, kcache, monkeypatch):
     assert node.stderr.startswith("kcache: KCACHE_RUNTIMES: 'pytorch' is not a runtime")
 
 
+STAND_IN_FOR_CUPY = {
+    "cupy/__init__.py": "__version__ = '{version}'",
+    "cupy/cuda/__init__.py": "",
+    "cupy/cuda/{module}.py": "def _compile_module_with_cache(source): print(source)",
+}
+
+
 @pytest.mark.parametrize(
-    ("version", "caching", "reason"),
+    ("version", "reason"),
     [
-        ("9.0.0", "", "its version is 9.0.0, and kcache knows"),
-        (
-            "0.68.0",
-            "class Cache:\n    def load_overload(self, key, more): ...\nNullCache = Cache",
-            "load_overload takes (self key more)",
-        ),
+        ("14.0.1", "its version is 14.0.1, and kcache knows 14.1 and later"),
+        ("99.0.0", "kernels: cupy.cuda.compiler has no _compile_with_cache_hip"),
     ],
 )
-def test_runtime_that_is_not_recognised_is_left_alone_and_fails_the_gate(tmp_path, version, caching, reason):
-    files = {"numba/__init__.py": f"__version__ = '{version}'", "numba/core/__init__.py": ""}
-    write_all(tmp_path, files | {"numba/core/caching.py": f"_hash_source_file = None\n{caching}"})
+def test_runtime_that_does_not_fit_is_reported_and_fails_the_gate_once_it_compiles(tmp_path, version, reason):
+    write_all(
+        tmp_path,
+        {name.format(module="compiler"): text.format(version=version) for name, text in STAND_IN_FOR_CUPY.items()},
+    )
     node = Node(tmp_path / "node", PYTHONPATH=tmp_path)
-    (problem,) = node.run("-c", "import numba.core.caching")["numba"]["unhooked"]
-    assert reason in problem and node.stderr.count("numba keeps its own cache") == 1
-    node.run("-c", "import numba.core.caching", status=1, **GATE)
+    assert node.run("-c", "import cupy.cuda.compiler", **GATE) == {}
+    assert node.stderr.count(f"cupy keeps its own cache: {reason}") == 1
+    job = "from cupy.cuda.compiler import _compile_module_with_cache as compile; compile('a'), compile('b')"
+    assert node.run("-c", job, status=1, **GATE)["cupy"]["unhooked"] == [reason] and node.stdout == "a\nb\n"
+
+
+def test_newer_runtime_that_has_moved_its_compiler_fails_the_gate(tmp_path):
+    """Nothing is left by which to tell whether it compiles."""
+    write_all(
+        tmp_path, {name.format(module="moved"): text.format(version="99.0") for name, text in STAND_IN_FOR_CUPY.items()}
+    )
+    node = Node(tmp_path / "node", PYTHONPATH=tmp_path)
+    assert node.run("-c", "import cupy.cuda.moved", status=1, **GATE)["cupy"]["unhooked"]
+
+
+def test_doctor_says_which_runtime_is_newer_than_tested(tmp_path, kcache, monkeypatch):
+    stand_in = """
+def _compile_with_cache_cuda(source): ...
+def _compile_with_cache_hip(source): ...
+class _DiskKernelCacheBackend:
+    def load(self, name): ...
+    def save(self, name, cubin, source): ...
+"""
+    files = {"cupy/__init__.py": "__version__ = '99.0'", "cupy/cuda/__init__.py": "", "cupy/cuda/compiler.py": stand_in}
+    write_all(tmp_path / "site", files)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    lines = {line.split()[0]: line for line in kcache("doctor").stdout.splitlines() if line}
+    assert lines["cupy"].endswith("under kcache exec: kernels (newer than tested)")
+    assert lines["triton"].endswith("under kcache exec: kernels, modules, autotune, hashes")
+
+
+@pytest.mark.parametrize(("version", "is_hooked"), [("0.9", False), ("1.0.3", True), ("1.2rc1", True), ("1.10", False)])
+def test_hook_of_another_package_keeps_to_its_oldest_and_newest(monkeypatch, version, is_hooked):
+    toy = types.SimpleNamespace(__version__=version, compile=lambda source: "stock")
+    monkeypatch.setitem(sys.modules, "toy", toy)
+    hook = RuntimeHook("toy", "1.0", "1.2")
+    hook.install(lambda module: hook.replace(module, "compile", "source", lambda _original, source: "ours"), toy)
+    assert (toy.compile("a"), hook.why_off is None) == ("ours" if is_hooked else "stock", is_hooked)
+
+
+def test_patch_gets_arguments_by_name_and_checks_what_it_reads_or_knows(warnings):
+    def attempt(patch, **options):
+        toy = types.ModuleType("toy")
+        toy.compile = lambda source, level=2, *, is_fast=False: (source, level)
+        hook = RuntimeHook("toy", feature="kernels")
+        hook.around("toy:compile", **options)(patch)
+        hook.apply({"toy": toy})
+        with pytest.raises(TypeError, match="missing 1 required"):
+            toy.compile()
+        return hook.why_off or toy.compile("a")
+
+    assert attempt(lambda original, level, gone=7: original(level=level + gone)) == ("a", 9)
+    assert attempt(lambda original: [original(level=9), 1 / 0]) == ("a", 2), (
+        "a surprise leaves the call as it was meant"
+    )
+    assert attempt(lambda original, gone: None) == "kernels: compile no longer takes gone"
+    assert attempt(lambda original, source: source, knows="level is_fast") == "a"
+    assert attempt(lambda original, source: source, knows="level").endswith("is_fast, which kcache does not know")
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])

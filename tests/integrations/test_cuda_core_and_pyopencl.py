@@ -152,3 +152,9 @@ def test_header_is_followed_in_the_working_folder_and_by_its_whole_path(answer, 
         return answer("HERE", '#include "here.h"', "-I ."), answer("AWAY", f"#include <{tmp_path}/far/away.h>")
 
     assert [values(1), values(2)] == [(1, 1), (2, 2)]
+
+
+def test_question_to_cuda_cores_cache_is_no_compile(root):
+    from kernel_cache.integrations.cuda_core import ProgramCache
+
+    assert ProgramCache(KernelCache(root, no_compile=True)).get("the program's own key") is None

@@ -1,6 +1,5 @@
 """RuntimeCache, under a runtime of the test's own whose hook asks first and stores later."""
 
-import ast
 import shutil
 import sys
 import threading
@@ -10,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-import kernel_cache
-from kernel_cache import ArgumentError, KernelCache, MissError, RuntimeCache, UncacheableError, included_files
+from kernel_cache import ArgumentError, KernelCache, MissError, RuntimeCache, Scope, UncacheableError, included_files
 
 from support.processes import PATIENCE, Child, together
-from support.samples import REPOSITORY, write_all
+from support.samples import write_all
 
 FILES = {"k.json": b"{}", "k.cubin": b"code", "k.ptx": b"a longer text"}
 
@@ -86,17 +84,16 @@ def test_included_files_follow_content_and_not_the_checkout(tmp_path):
         included_files(b"#include <v.h>", [str(tmp_path / "d")])
 
 
-@pytest.mark.parametrize("adapter", ["triton", "cuda_core", "pyopencl", "jax", "cupy"])
-def test_adapters_use_only_what_a_third_party_could(adapter):
-    pinned = set((REPOSITORY / "tests/public_api.txt").read_text().splitlines())
-    files = list((REPOSITORY / "kernel_cache/integrations").glob(f"{adapter}*.py"))
-    own = {f"kernel_cache.integrations.{file.stem}" for file in files}
-    assert files
-    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("kernel_cache") and node.module not in own:
-            prefix = "" if node.module == kernel_cache.__name__ else f"{node.module}:"
-            assert {prefix + each.name for each in node.names} <= pinned
-        assert not (isinstance(node, ast.Attribute) and node.attr in ("tiers", "sealed", "member", "source", "raw"))
+def test_leaving_a_scope_ends_its_reservations_and_no_others(cache, root):
+    runtime, scope = RuntimeCache("toy", cache), Scope()
+    with scope.enter("outer"):
+        assert runtime.get(runtime.key("outer", {}), building_in=scope) is None
+        with pytest.raises(ZeroDivisionError), scope.enter("inner"):
+            assert runtime.get(runtime.key("inner", {}), building_in=scope) is None
+            assert (scope.current(), len(list(root.glob(".kcache/locks/*")))) == ("inner", 2)
+            raise ZeroDivisionError
+        assert (scope.current(), len(list(root.glob(".kcache/locks/*")))) == ("outer", 1)
+    assert scope.get() is None and not runtime.is_reserving()
 
 
 def test_compile_that_is_tried_again_at_once_holds_the_lock(cache, root):

@@ -1,7 +1,6 @@
 """The real Triton, which compiles without a GPU."""
 
 import functools
-import gc
 import importlib.util
 import json
 import os
@@ -19,8 +18,9 @@ import pytest
 from kernel_cache import KernelCache, MissError
 from kernel_cache.integrations.kit.runtime_cache import default_cache
 
+from support.nodes import Node
 from support.processes import PATIENCE, Child
-from support.samples import FIXTURES, KCACHE
+from support.samples import FIXTURES, KCACHE, write_all
 
 PROGRAM = str(FIXTURES / "triton/kernels.py")
 SETTING = "kernel_cache.integrations.triton:CacheManager"
@@ -91,7 +91,7 @@ def test_file_that_is_cut_short_is_rebuilt(compile_kernel, root, pattern):
 
 
 def test_stock_triton_returns_a_cubin_that_is_cut_short(compile_kernel, tmp_path, monkeypatch):
-    monkeypatch.delenv("TRITON_CACHE_MANAGER")
+    monkeypatch.setenv("TRITON_CACHE_MANAGER", "triton.runtime.cache:FileCacheManager")
     compile_kernel("add")
     os.truncate(next(tmp_path.glob("stock/*/add.cubin")), 100)
     assert len(compile_kernel("add").asm["cubin"]) == 100
@@ -187,14 +187,54 @@ def test_lone_files_are_cached(manager_class, root, tmp_path, need):
     assert len(list(root.glob("launcher_*.so"))) == 1
 
 
-def test_manager_that_is_dropped_or_asks_again_holds_nobody_up(manager_class, root, monkeypatch):
-    monkeypatch.setenv("KCACHE_STRICT", "1")
-    monkeypatch.setenv("KCACHE_LOCK_TIMEOUT", str(PATIENCE // 2))
-    first, second = manager_class("KEY"), manager_class("KEY")
-    assert first.get_group("k.json") is None and second.get_group("k.json") is None
-    del first, second
-    gc.collect()
-    assert Child(lambda: manager_class("KEY").get_group("k.json") is None).result()
+def test_question_to_the_manager_is_no_compile_and_gets_a_true_answer(compile_kernel, root, monkeypatch):
+    from triton.runtime.cache import get_cache_manager
+
+    kernel = compile_kernel("add")
+    monkeypatch.setenv("KCACHE_NO_COMPILE", "1")
+    assert get_cache_manager(kernel.hash).get_group("add.json") == kernel.metadata_group
+    assert get_cache_manager("ab" * 32).get_group("add.json") is None
+    assert not list(root.glob(".kcache/locks/*")) and builds(root) == 1
+
+
+def test_setting_alone_serves_the_very_compile_that_imports_kcache(compile_kernel, tmp_path):
+    """Its source is one of several of that name, and `compile` was taken from Triton before any patch."""
+    program = f"""
+import os, triton, triton.language as tl
+from triton import compile
+from triton.backends.compiler import GPUTarget
+os.environ["TRITON_CACHE_MANAGER"] = "{SETTING}"
+@triton.jit
+def fill(x):
+    tl.store(x, 1)
+sources = [triton.compiler.ASTSource(fill, dict(x=pointer)) for pointer in ("*i8", "*i32", "*i64")]
+print([len(compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"]) for source in sources[1:]])
+"""
+    write_all(tmp_path, {"program.py": program})
+    first = Node(tmp_path / "first")
+    printed = first.run_alone(tmp_path / "program.py")
+    second = Node(tmp_path / "second", KCACHE_LAYERS=first.export(), KCACHE_NO_COMPILE=1)
+    assert second.run_alone(tmp_path / "program.py") == printed
+    assert Node(tmp_path / "third", KCACHE_LAYERS=first.export()).run(tmp_path / "program.py")["triton"]["builds"] == 0
+
+
+@pytest.mark.parametrize("choice", ["variable", "knob"])
+def test_programs_own_manager_is_kept_and_the_gate_says_so(compile_kernel, tmp_path, choice):
+    choosing = {
+        "variable": "os.environ['TRITON_CACHE_MANAGER'] = 'triton.runtime.cache:FileCacheManager'",
+        "knob": "triton.knobs.cache.manager_class = triton.runtime.cache.FileCacheManager",
+    }
+    node = Node(tmp_path / "node")
+    job = f"import os, runpy, triton\n{choosing[choice]}\nrunpy.run_path({PROGRAM!r})['compile_kernel']('add')"
+    (reason,) = node.run("-c", job, status=1, options=["--fail-on-miss"])["triton"]["unhooked"]
+    assert "a manager of its own" in reason and list(node.folder.glob("home/.triton/cache/*/add.cubin"))
+
+
+def test_child_python_that_lacks_kcache_compiles_as_in_stock(compile_kernel, tmp_path):
+    (tmp_path / "packages").mkdir()
+    (tmp_path / "packages/triton").symlink_to(Path(importlib.util.find_spec("triton").origin).parent)
+    node = Node(tmp_path / "node", PYTHONPATH=tmp_path / "packages")
+    assert node.run("-S", PROGRAM, "add") == {} and list(node.folder.glob("home/.triton/cache/*/add.cubin"))
 
 
 def test_killed_process_leaves_its_pinned_files_to_the_next(compile_kernel, tmp_path):
@@ -216,8 +256,8 @@ def test_killed_process_leaves_its_pinned_files_to_the_next(compile_kernel, tmp_
 
 
 def test_exec_passes_on_arguments_status_and_signals(kcache, tmp_path):
-    shown = run("sh", "-c", 'echo "$TRITON_CACHE_MANAGER" "$1"; exit 3', "sh", "--help $x", status=3)
-    assert (shown.stdout, shown.stderr) == (f"{SETTING} --help $x\n", "kcache: 0 hits, 0 builds, 0 s saved\n")
+    shown = run("sh", "-c", 'echo "$KCACHE_RUNTIMES" "$1"; exit 3', "sh", "--help $x", status=3)
+    assert (shown.stdout, shown.stderr) == ("all --help $x\n", "kcache: 0 hits, 0 builds, 0 s saved\n")
     assert run("no-such-program", status=127).stderr == "kcache: no-such-program: No such file or directory\n"
     for number in (signal.SIGTERM, signal.SIGINT):
         command = [KCACHE, "exec", "sh", "-c", "echo; exec sleep 100"]

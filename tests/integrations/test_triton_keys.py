@@ -275,6 +275,22 @@ compiled(one)
     check_recache(tmp_path, {"compiling.py": COMPILING, "tuning.py": TUNING, "main.py": main}, "triton", entries=2)
 
 
+def test_newer_triton_whose_hash_has_lost_the_options_gives_no_wrong_hit(tmp_path):
+    main = """
+import triton, conf
+from compiling import *
+triton.__version__ = "99.0"
+triton.compiler.compiler.get_cache_key = eval("lambda *given, **more: 'the same'", vars(triton.compiler.compiler))
+
+@triton.jit
+def one(x):
+    tl.store(x, 1)
+print(json.dumps({"warps": compiled(one, num_warps=conf.WARPS).metadata.num_warps}))
+"""
+    files = {"compiling.py": COMPILING, "main.py": main}
+    check_each_change(tmp_path, files | {"conf.py": "WARPS = 1"}, files | {"conf.py": "WARPS = 2"})
+
+
 KNOBS = {
     "constant": [3, 5, 7],
     "type": ["float16", "bfloat16", "int16"],
@@ -296,13 +312,13 @@ class Holder:
 import conf
 from conf import DTYPE
 
-@triton.constexpr_function
+@getattr(triton, "constexpr_function", triton.jit)
 def constant():
     return conf.CONSTANT
 
 @triton.jit
 def callee(value):
-    return ({choice["callee"]}).to({chance.choice(["DTYPE", "conf.DTYPE"])}).to(tl.float32)
+    return ({choice["callee"]}).to(tl.float32).to({chance.choice(["DTYPE", "conf.DTYPE"])}).to(tl.float32)
 """
     main = f"""from compiling import *
 import conf, helpers
@@ -322,4 +338,5 @@ print(code_of(kernel, pointer="{choice["argument"]}", num_warps={choice["option"
 
 @pytest.mark.parametrize("seed", seeds(in_ci=2))
 def test_differential(tmp_path, seed):
-    check_seed(tmp_path, seed, KNOBS, write_program)
+    # Without this variable, the oldest versions refuse a global dtype.
+    check_seed(tmp_path, seed, KNOBS, write_program, TRITON_ALLOW_NON_CONSTEXPR_GLOBALS=1)

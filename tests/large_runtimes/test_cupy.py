@@ -59,12 +59,16 @@ ways = [
     ("# /* first */ include <n.h>", ["-Iinclude"]),
     ("#include <deeper/outer.h>", ["-Iinclude"]),
     *(("#include <n.h>", [f"-I{HERE}/{name}/include"]) for name in ("cuda", "targets", "site-packages/nvidia")),
-    ("#include <cupy/complex.cuh>\n#include <n.h>", with_cupys_folders(("-Icuda/include",))),
     # The second program has two headers more.
     ("#include <shadowed.h>", ["-Iearlier", "-Iinclude"]),
     ("#if __has_include(<extra.h>)\n#define N 70027002\n#else\n#define N 70017001\n#endif", ["-Iearlier"]),
 ]
 results = {repr(way): stored(*way) for way in ways}
+
+# From 14.3, it is the compile that adds CuPy's folders and the toolkit's.
+switches = ["use_bundled_headers", "use_toolkit_headers"] if hasattr(compiler, "_header_cache_keys") else []
+prelude = "#include <cupy/complex.cuh>\n#include <cuda_fp16.h>\n#include <n.h>"
+results["installed"] = stored(prelude, with_cupys_folders(("-Icuda/include",)), **dict.fromkeys(switches, True))
 
 template = "#include <n.h>\ntemplate <int n> __global__ void named() {}"
 results["name expression"] = compiled(template, ["-Iinclude"], name_expressions=["named<N>"]).mapping
@@ -88,6 +92,14 @@ def test_header_that_a_macro_names_is_compiled_every_time(node, tmp_path):
         one.run(tmp_path / "job/main.py")
         assert one.stdout == f"[{number}]\n"
         assert "fill: is not cached, because <source> includes a file through a macro" in one.stderr
+
+
+def test_newer_cupy_whose_key_has_lost_the_options_gives_no_wrong_hit(tmp_path):
+    main = """import cupy, conf
+cupy.__version__, compiler._hash_hexdigest = "99.0", lambda *parts: "the same"
+print(json.dumps({"option": stored("", [f"-DN={conf.N}"])}))
+"""
+    check_each_change(tmp_path, *programs_with(main, {"conf.py": "N = NUMBER"}))
 
 
 def test_recache_builds_a_kernel_again(tmp_path):

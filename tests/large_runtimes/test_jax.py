@@ -42,7 +42,8 @@ EXTENDED = """
 import jax, jax.extend, numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 jax.config.update("jax_num_cpu_devices", 2)
-x = jax.device_put(np.ones(4, np.float32), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "i"), jax.P("i")))
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "i"), jax.sharding.PartitionSpec("i"))
+x = jax.device_put(np.ones(4, np.float32), sharding)
 """
 
 
@@ -58,7 +59,7 @@ jax.config.update("jax_num_cpu_devices", {choice["devices"]})
 def model({choice["parameter"]}):
     with jax.named_scope("{choice["scope"]}"):
         return layers.layer({choice["parameter"]})
-sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "i"), jax.P("i"))
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "i"), jax.sharding.PartitionSpec("i"))
 x = jax.device_put(np.arange(-4, 4).astype(jnp.{choice["dtype"]}), sharding)
 options = {{"xla_disable_hlo_passes": "{"algsimp" if choice["option"] else "none"}"}}
 program = jax.jit(model, donate_argnums={choice["donated"]}).lower(x).compile(options)
@@ -93,6 +94,33 @@ def test_python_that_xla_calls_is_compiled_on_every_node(node, tmp_path):
         assert [miss["reason"] for miss in misses].count("uncacheable") == 2
         answers.append(one.stdout.split())
     assert answers == [["2.0", "0.0"], ["3.0", "1.0"]]
+
+
+def test_program_that_calls_back_into_python_calls_this_nodes_function(node, tmp_path):
+    """From JAX 0.11 such a program is kept, and before that it is compiled on each node."""
+    program = """
+import sys, jax, numpy as np
+scale = lambda x: np.float32(x * int(sys.argv[1]))
+print(jax.jit(lambda x: jax.pure_callback(scale, jax.ShapeDtypeStruct((), np.float32), x) + 1)(np.float32(5)))
+print(jax.__version_info__ >= (0, 11))
+"""
+    for factor, answer in ((2, "11.0"), (3, "16.0")):
+        one = node(KCACHE_REMOTE=f"file://{tmp_path}/remote")
+        did = one.run("-c", program, factor)["jax"]
+        assert one.stdout.split()[0] == answer and not did["unhooked"]
+    assert (not did["misses"]) == (one.stdout.split()[1] == "True")
+
+
+@pytest.mark.parametrize("part", ["_hash_computation", "_hash_serialized_compile_options"])
+def test_newer_jax_whose_key_has_lost_a_part_shares_nothing(node, part):
+    program = f"""
+import jax
+jax.__version__, jax._src.cache_key.{part} = "99.0", lambda *arguments, **options: None
+assert jax.jit(lambda x: x + 1)(1) == 2
+"""
+    one = node()
+    assert "its key no longer holds" in one.run("-c", program)["jax"]["unhooked"][0]
+    assert not list(one.cache.glob("jit*"))
 
 
 # Runs each line of its argument as a step, and prints how many programs XLA compiled for it.
@@ -186,7 +214,7 @@ JOB = """
 import collections, functools, json, sys, threading, jax, numpy as np
 from jax._src import cache_key, compiler, distributed
 from jax._src.lib import _jax
-from kernel_cache.integrations import jax_program
+from kernel_cache.integrations.adapters.jax import program as jax_program
 address, count, rank, is_shared, steps = sys.argv[1], *map(json.loads, sys.argv[2:])
 _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 on_loopback = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
@@ -210,7 +238,8 @@ compiler.backend_compile_and_load = compile_together
 def build(name, ranks=range(count)):
     def function(x): return x.sum() * len(name)
     function.__name__ = name
-    sharding = jax.NamedSharding(jax.sharding.Mesh([jax.devices()[each] for each in ranks], "i"), jax.P("i"))
+    mesh = jax.sharding.Mesh([jax.devices()[each] for each in ranks], "i")
+    sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("i"))
     return jax.jit(function).lower(jax.ShapeDtypeStruct((6,), np.float32, sharding=sharding)).compile(), sharding
 def run(name, ranks=range(count)):
     if rank in ranks:

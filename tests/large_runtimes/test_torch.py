@@ -283,6 +283,48 @@ print(hasher.hexdigest(), torch_key().hex())
     assert "keeps its own cache" not in ours.stderr
 
 
+def test_torch_whose_key_has_lost_a_part_shares_no_graph(fleet):
+    program = """
+import torch, kernel_cache
+from torch._inductor.codecache import FxGraphHashDetails as Details
+def forgetful(self, *arguments, stock=Details.__init__, **options):
+    stock(self, *arguments, **options)
+    del self.inductor_config
+Details.__init__ = forgetful
+kernel_cache.activate("torch")
+assert torch.compile(lambda x: x @ x)(torch.ones(2, 2)).sum() == 8
+"""
+    one = fleet(KCACHE_RUNTIMES="none")
+    assert one.run("-c", program)["torch"]["unhooked"] == ["graphs: its key no longer holds inductor_config"]
+    assert not list(one.cache.glob("torch_graph*")) and not list(one.cache.glob("torch_autograd*"))
+
+
+def test_header_is_precompiled_at_once_for_a_caller_that_compiles_by_itself(fleet):
+    """AOTInductor is such a caller."""
+    program = """
+import os
+from torch._inductor.codecache import _precompile_header
+from torch._inductor.cpu_vec_isa import invalid_vec_isa
+print(os.path.exists(_precompile_header("stddef.h", "flags", vec_isa=invalid_vec_isa) + ".gch"))
+"""
+    assert fleet(KCACHE_RUNTIMES="torch").run_alone("-c", program) == "True\n"
+
+
+def test_extension_gives_hipcc_a_flag_of_clangs(fleet, tmp_path):
+    """There is no ROCm here, so a stand-in writes the file that torch would."""
+    program = f"""
+import pathlib, torch, kernel_cache
+from torch.utils import cpp_extension
+cpp_extension._write_ninja_file_to_build_library = lambda path: pathlib.Path(path).write_text("nvcc = compiler")
+kernel_cache.activate("torch")
+for torch.version.hip in (None, "7.0"):
+    cpp_extension._write_ninja_file_to_build_library("{tmp_path}/build.ninja")
+    print(pathlib.Path("{tmp_path}/build.ninja").read_text().split()[-1])
+"""
+    mapping = f"-ffile-prefix-map={tmp_path}=."
+    assert fleet().run_alone("-c", program).split() == [f"-Xcompiler={mapping}", mapping]
+
+
 KNOBS = {
     "aliasing": ["apart", "overlapping", "same"],
     "callee": ["sin", "cos", "tanh"],

@@ -90,19 +90,16 @@ def _key(name: str, given: dict[str, Any], *, look_again: bool = False) -> Kerne
         raise UncacheableError("Jitify finds its headers by rules of its own")
     fields: dict[str, Any] = {"cupy": name}
     if HOOK.is_newer_than_tested:  # nobody has checked what its key holds
-        compiler = [
-            cupy.__version__,
-            cupy.cuda.nvrtc.getVersion(),
-            given["arch"] or cupy.cuda.Device().compute_capability,
-        ]
-        fields["call"] = ascii([compiler, given | {"log_stream": None}]).encode()
+        arch = given["arch"] or cupy.cuda.Device().compute_capability
+        call = [cupy.__version__, cupy.cuda.nvrtc.getVersion(), arch, given | {"log_stream": None}]
+        fields["call"] = ascii(call).encode()
     if given["backend"] == "nvrtc":
         fields["files"] = _scanned(given, options, _folders_of_cupy(), look_again)
         if cupy.cuda.compiler._is_cudadevrt_needed(options) and not given["to_ltoir"]:  # noqa: SLF001 (no public way)
             library = Path(cupy.cuda.compiler._get_cudadevrt_path())  # noqa: SLF001 (no public way)
             fields["linked"] = {"driver": cupy.cuda.runtime.driverGetVersion(), "cudadevrt": library.read_bytes()}
     elif given["backend"] == "nvcc":
-        fields |= _preprocessed_by_nvcc(given)
+        fields |= _preprocessed_by_nvcc(given, options)
     elif given["backend"] == "hiprtc":
         of_hipcc = tuple(cupy._environment._get_hipcc_include_dirs())  # noqa: SLF001 (CuPy adds these in the same way)
         options += [*(f"-I{folder}" for folder in of_hipcc), *_words_in(_HIPRTC_VARIABLES)]
@@ -140,23 +137,21 @@ def _folders_of_cupy() -> tuple[str, ...]:
     folders = [os.path.join(os.path.dirname(str(cupy.__file__)), "_core", "include")]
     with suppress(RuntimeError):  # there are no headers of the toolkit
         core = sys.modules["cupy._core.core"]
-        add_folders = getattr(core, "assemble_cupy_compiler_options", None) or core.add_runtime_include_dirs
+        add_folders = getattr(core, "add_runtime_include_dirs", None) or core.assemble_cupy_compiler_options
         folders += [option.removeprefix("-I") for option in add_folders(()) if option.startswith("-I")]
     if toolkit := cupy.cuda.get_cuda_path():
         folders.append(os.path.join(toolkit, "include"))
     return tuple(folders)
 
 
-def _preprocessed_by_nvcc(given: Mapping[str, Any]) -> dict[str, Any]:
+def _preprocessed_by_nvcc(given: Mapping[str, Any], options: list[str]) -> dict[str, Any]:
     """nvcc takes in headers of the host's compiler too, and finds more by variables, so it is asked what it reads."""
     cuda = sys.modules["cupy"].cuda
     nvcc = cuda.get_nvcc_path().split()
     # This refuses the options that name a file for a later step.
-    included_files(
-        b"", flags=[*nvcc[1:], *_options_of(given), *_words_in(_NVCC_VARIABLES)], installed=_folders_of_cupy()
-    )
+    included_files(b"", flags=[*nvcc[1:], *options, *_words_in(_NVCC_VARIABLES)], installed=_folders_of_cupy())
     arch = given["arch"] or cuda.compiler._get_arch()  # noqa: SLF001 (no public way)
-    command = [*nvcc, f"-gencode=arch=compute_{arch},code=sm_{arch}", "-E", *_options_of(given), "-ftz=true", "kern.cu"]
+    command = [*nvcc, f"-gencode=arch=compute_{arch},code=sm_{arch}", "-E", *options, "-ftz=true", "kern.cu"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kern.cu").write_text(given["source"], encoding="utf-8")
         result = subprocess.run(command, cwd=folder, capture_output=True, check=False)

@@ -24,7 +24,9 @@ class Call:
             return self.with_arguments(*self.arguments, **self.options)
         bound = inspect.signature(self.function).bind(*self.arguments, **self.options)
         bound.arguments.update(changes)
-        return self.with_arguments(*bound.args, **bound.kwargs)
+        result = self.with_arguments(*bound.args, **bound.kwargs)
+        self.results.pop()  # it is no answer to the runtime's own call
+        return result
 
     def with_arguments(self, /, *arguments: Any, **options: Any) -> Any:
         self.has_failed = True

@@ -5,10 +5,10 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from kernel_cache import KernelKey, KernelPack, LoadError, MissError, RuntimeCache, Scope, UncacheableError
-from kernel_cache.forks import cached_property
 
 from .agreement import Agreement, Verdict, Vote
 from .key import cache_key, compiler, is_set, missing_fields

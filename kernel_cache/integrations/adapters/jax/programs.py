@@ -14,19 +14,12 @@ _COMPILER = "jax._src.compiler"
 HOOK = RuntimeHook("jax", feature="programs", builds_in=[f"{_COMPILER}:compile_or_get_cached"])
 
 
-@HOOK.around(f"{_COMPILER}:compile_or_get_cached")
-def _compile_or_get_cached(
-    original: Any,
-    backend: Any,
-    computation: Any,
-    compile_options: Any,
-    host_callbacks: Any,
-    devices: Any = None,
-    executable_devices: Any = None,
-) -> Any:
+@HOOK.around(f"{_COMPILER}:compile_or_get_cached", knows="devices executable_devices host_callbacks pgle_profiler")
+def _compile_or_get_cached(original: Any, backend: Any, computation: Any, compile_options: Any, **more: Any) -> Any:
     """The oldest versions take only `devices`, and the newest only `executable_devices`."""
-    all_devices = list(executable_devices if devices is None else devices.flat)
-    program = Program(backend, computation, all_devices, compile_options, executable_devices, host_callbacks)
+    runs_on = more.get("executable_devices")
+    devices = list(more["devices"].flat if "devices" in more else more["executable_devices"])
+    program = Program(backend, computation, devices, compile_options, runs_on, more["host_callbacks"])
     with compiling.enter(program):
         program.prepare()
         executable = original()

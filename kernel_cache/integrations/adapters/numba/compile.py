@@ -12,12 +12,7 @@ from typing import Any, NamedTuple
 from kernel_cache import KernelKey, RuntimeCache, Scope
 
 from . import entry as entries
-from .definitions import (
-    Part,
-    compiler_parts,
-    dispatcher_of,
-    methods_read_globals,
-)
+from .definitions import Part, compiler_parts, dispatcher_of, methods_read_globals
 from .entry import Callee, Code, Entry, Origin
 from .inputs import Inputs
 from .libraries import is_library, loaded

@@ -13,14 +13,7 @@ from kernel_cache.integrations.kit.closures import closure_of
 from .bytecode import Import, Read, uses_of
 from .extensions import Extensions
 from .libraries import full_name, is_library, is_pure, loaded, module_of
-from .values import (
-    Definition,
-    UnknownInputError,
-    Use,
-    is_kept_by_enum,
-    is_plain_object,
-    jitted_classes,
-)
+from .values import Definition, UnknownInputError, Use, is_kept_by_enum, is_plain_object, jitted_classes
 
 # Most special attributes, such as `__globals__` and `__file__`, lead out of what we have described.
 _HARMLESS_SPECIAL_ATTRIBUTES = frozenset(

@@ -11,14 +11,7 @@ from typing import Any, NamedTuple
 
 from kernel_cache.integrations.kit.closures import closure_of
 
-from .libraries import (
-    derives_from,
-    full_name,
-    is_library,
-    is_told_by_name,
-    loaded,
-    module_of,
-)
+from .libraries import derives_from, full_name, is_library, is_told_by_name, loaded, module_of
 
 
 class Extension(NamedTuple):

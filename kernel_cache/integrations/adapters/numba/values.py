@@ -10,15 +10,7 @@ from types import CodeType, MappingProxyType, MethodType, ModuleType, SimpleName
 from typing import Any, NamedTuple
 
 from .extensions import Extensions
-from .libraries import (
-    derives_from,
-    full_name,
-    is_library,
-    is_pure,
-    is_told_by_name,
-    loaded,
-    module_of,
-)
+from .libraries import derives_from, full_name, is_library, is_pure, is_told_by_name, loaded, module_of
 
 # Numba takes the address of a larger array, and not its contents.
 _LARGEST_FROZEN_ARRAY = 10**6

@@ -20,13 +20,7 @@ import torch
 
 from kernel_cache import UncacheableError
 
-from .additions import (
-    FOREIGN,
-    OWN_OPERATORS,
-    Additions,
-    operator_name,
-    settings_in,
-)
+from .additions import FOREIGN, OWN_OPERATORS, Additions, operator_name, settings_in
 from .state import gpu_model
 
 # The modules whose code runs in each step.

@@ -18,8 +18,6 @@ from typing import Any
 import triton
 from triton.language import core
 
-from kernel_cache.integrations.kit.closures import closure_of
-
 from .names import Chain, names_in
 
 # `triton.runtime.jit` is the name of a decorator as well.
@@ -58,7 +56,7 @@ def digest_of_values(*values: object) -> bytes:
 
 def outer_names(function: Any) -> set[str]:
     """Return the names of the globals and closure variables that a Triton function's own text may read."""
-    closure = closure_of(function.fn)
+    closure = _closure(function.fn)
     names = {chain[0] for chain in names_in(function.src).chains}
     return {name for name in names if name in closure or name in function.__globals__}
 
@@ -112,7 +110,7 @@ class _Describer:
         # These were evaluated when the function was defined, so its text and its globals do not tell them.
         defaults = self.describe([function.fn.__defaults__, function.fn.__kwdefaults__])
         is_constant = [parameter.is_constexpr for parameter in getattr(function, "params", ())]
-        closure = closure_of(function.fn)
+        closure = _closure(function.fn)
         reads = [self._chain(chain, closure, function.__globals__) for chain in names.chains]
         # Triton 3.2 looks in the globals even for the name of a closure variable.
         hidden = [chain for chain in names.chains if chain[0] in closure and chain[0] in function.__globals__]
@@ -133,13 +131,19 @@ class _Describer:
         return [len(attributes), self.describe(value)]
 
 
+def _closure(function: FunctionType) -> dict[str, Any]:
+    """A variable that has no value yet raises ValueError, and the kernel then counts by its IR."""
+    cells = function.__closure__ or ()
+    return {name: cell.cell_contents for name, cell in zip(function.__code__.co_freevars, cells, strict=True)}
+
+
 def _member_of_tensors(name: str) -> object:
     """Return what the class of tensors has under this name, or the function that such a member forwards to."""
     member = vars(core.tensor).get(name)
     if isinstance(member, property):
         return member.fget
     if type(member) is FunctionType and member.__qualname__ == "_tensor_member_fn.<locals>.wrapper":
-        return closure_of(member)["fn"]
+        return _closure(member)["fn"]
     return member
 
 
