@@ -1,6 +1,7 @@
 """What has been released keeps working: the public names, and the files of format 1."""
 
 import ast
+import ctypes
 import enum
 import inspect
 import os
@@ -168,7 +169,7 @@ def test_each_toolchain_keeps_its_name_in_keys():
 
 
 @pytest.mark.parametrize("source", ["directory", "bundle.zip"])
-def test_real_build_of_release_1_opens_whole_with_its_record(source, tmp_path, manager):
+def test_real_build_of_release_1_opens_whole_with_its_record(source, tmp_path):
     copy = shutil.copytree(FORMAT_1 / "release1", tmp_path / "copy")
     cache = KernelCache(tmp_path / "cache", strict=True)
     cache.import_bundle(copy / source)
@@ -176,7 +177,9 @@ def test_real_build_of_release_1_opens_whole_with_its_record(source, tmp_path, m
     pack = cache.search(f"answer_{digest[:32]}")
     assert pack.key_digest == digest and any("include/n.h" in group["files"] for group in groups.values())
     if os.uname().machine == "x86_64":
-        assert manager.load(pack)()[0] == 42
+        answer = ctypes.c_int()
+        ctypes.CDLL(pack.path.removesuffix(".json") + pack.suffix).answer(ctypes.byref(answer))
+        assert answer.value == 42
 
 
 @pytest.mark.parametrize(("release", "source"), [("release1", "bundle.zip"), ("release2", "remote")])

@@ -129,7 +129,7 @@ def test_patch_gets_arguments_by_name_and_checks_what_it_reads_or_knows(warnings
         return hook.why_off or toy.compile("a")
 
     assert attempt(lambda original, level, gone=7: original(level=level + gone)) == ("a", 9)
-    assert attempt(lambda original: [original(level=9), 1 / 0]) == ("a", 2), (
+    assert attempt(lambda original, level: [original(level=9), 1 / 0]) == ("a", 2), (
         "a surprise leaves the call as it was meant"
     )
     assert attempt(lambda original, gone: None) == "kernels: compile no longer takes gone"
@@ -145,11 +145,11 @@ def test_surprise_in_a_call_leaves_the_runtime_on_its_own_with_one_warning(warni
     def replacement(original, source):
         if moment == "after":
             original(source)
-        raise AttributeError("no such thing")
+        raise AttributeError(f"no such thing {moment}")
 
     RuntimeHook("toy").replace(runtime, "compile", "source", replacement)
     assert ([runtime.compile("a"), runtime.compile("b")], calls) == (["A", "B"], ["a", "b"])
-    assert warnings() == ["kcache: toy keeps its own cache: AttributeError: no such thing"]
+    assert warnings() == [f"kcache: toy keeps its own cache: AttributeError: no such thing {moment}"]
 
 
 @pytest.mark.parametrize("error", [SyntaxError, MissError])

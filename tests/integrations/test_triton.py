@@ -231,9 +231,8 @@ def test_programs_own_manager_is_kept_and_the_gate_says_so(compile_kernel, tmp_p
 
 
 def test_child_python_that_lacks_kcache_compiles_as_in_stock(compile_kernel, tmp_path):
-    (tmp_path / "packages").mkdir()
-    (tmp_path / "packages/triton").symlink_to(Path(importlib.util.find_spec("triton").origin).parent)
-    node = Node(tmp_path / "node", PYTHONPATH=tmp_path / "packages")
+    """Under -S, Python reads no `.pth` file, and so an editable kcache is not there."""
+    node = Node(tmp_path / "node", PYTHONPATH=Path(importlib.util.find_spec("triton").origin).parents[1])
     assert node.run("-S", PROGRAM, "add") == {} and list(node.folder.glob("home/.triton/cache/*/add.cubin"))
 
 
