@@ -92,7 +92,8 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
             ours = self._key(key)
             # For a compile, they differ if a header changed meanwhile.
             if call is None or ours == missed:
-                self._programs.put(ours, self._programs.pack(_LABEL, bytes(value), processor="cuda"))
+                # What the program stores by itself, it has compiled, so that counts as a build too.
+                self._programs.put(ours, self._programs.pack(_LABEL, bytes(value), processor="cuda"), seconds=0)
                 return
         if missed is not None:
             self._programs.skip(missed)

@@ -117,13 +117,48 @@ def test_hook_of_another_package_keeps_to_its_oldest_and_newest(monkeypatch, ver
     assert (toy.compile("a"), hook.why_off is None) == ("ours" if is_hooked else "stock", is_hooked)
 
 
+def test_replacement_of_a_function_with_no_parameters_checks_that_too():
+    with pytest.raises(TypeError, match=r"takes \(source\), where kcache expects \(\)"):
+        RuntimeHook("toy").replace(types.SimpleNamespace(compile=lambda source: None), "compile", "", print)
+
+
+def test_builds_are_watched_in_a_module_that_has_no_patch(tmp_path):
+    write_all(tmp_path, {"toy/__init__.py": "from . import cache\ndef compile(): ...", "toy/cache.py": ""})
+    job = """import kernel_cache, toy
+hook = kernel_cache.RuntimeHook("toy", builds_in=["toy:compile"])
+hook.around("toy.cache:gone")(lambda original: None)
+hook.apply()
+"""
+    node = Node(tmp_path / "node", PYTHONPATH=tmp_path)
+    assert node.run("-c", job, **GATE) == {}
+    assert node.run("-c", job + "toy.compile()", status=1, **GATE)["toy"]["unhooked"] == ["toy.cache has no gone"]
+
+
+def test_child_that_is_forked_while_an_adapter_is_imported_is_hooked(tmp_path):
+    job = f"""import os, runpy, sys, threading
+parent, importing, forked = os.getpid(), threading.Event(), threading.Event()
+def pause(event, arguments):
+    if event == "import" and arguments[0].endswith("kit.patch") and os.getpid() == parent:
+        importing.set(), forked.wait()
+sys.addaudithook(pause)
+threading.Thread(target=__import__, args=["triton"]).start()
+importing.wait()
+if os.fork() == 0:
+    runpy.run_path("{TRITON}")["compile_kernel"]("add")
+    os._exit(0)
+forked.set()
+assert os.wait()[1] == 0
+"""
+    assert Node(tmp_path).run("-c", job)["triton"]["builds"] == 1
+
+
 def test_patch_gets_arguments_by_name_and_checks_what_it_reads_or_knows(warnings):
     def attempt(patch, **options):
         toy = types.ModuleType("toy")
         toy.compile = lambda source, level=2, *, is_fast=False: (source, level)
         hook = RuntimeHook("toy", feature="kernels")
         hook.around("toy:compile", **options)(patch)
-        hook.apply({"toy": toy})
+        hook.apply({"toy": toy}), hook.apply({"toy": toy})
         with pytest.raises(TypeError, match="missing 1 required"):
             toy.compile()
         return hook.why_off or toy.compile("a")
@@ -132,6 +167,7 @@ def test_patch_gets_arguments_by_name_and_checks_what_it_reads_or_knows(warnings
     assert attempt(lambda original, level: [original(level=9), 1 / 0]) == ("a", 2), (
         "a surprise leaves the call as it was meant"
     )
+    assert attempt(lambda original, level: original(gone=1)) == ("a", 2) and "no longer takes gone" in warnings()[-1]
     assert attempt(lambda original, gone: None) == "kernels: compile no longer takes gone"
     assert attempt(lambda original, source: source, knows="level is_fast") == "a"
     assert attempt(lambda original, source: source, knows="level").endswith("is_fast, which kcache does not know")

@@ -157,4 +157,7 @@ def test_header_is_followed_in_the_working_folder_and_by_its_whole_path(answer, 
 def test_question_to_cuda_cores_cache_is_no_compile(root):
     from kernel_cache.integrations.cuda_core import ProgramCache
 
-    assert ProgramCache(KernelCache(root, no_compile=True)).get("the program's own key") is None
+    programs = ProgramCache(KernelCache(root, no_compile=True))
+    assert programs.get("the program's own key") is None and programs.cache.stats()["builds"] == 0
+    programs["the program's own key"] = b"what it has compiled"
+    assert programs.cache.stats()["builds"] == 1

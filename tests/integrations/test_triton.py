@@ -198,7 +198,7 @@ def test_question_to_the_manager_is_no_compile_and_gets_a_true_answer(compile_ke
 
 
 def test_setting_alone_serves_the_very_compile_that_imports_kcache(compile_kernel, tmp_path):
-    """Its source is one of several of that name, and `compile` was taken from Triton before any patch."""
+    """Its source has an equal twin among others of that name, and `compile` was taken before any patch."""
     program = f"""
 import os, triton, triton.language as tl
 from triton import compile
@@ -207,7 +207,7 @@ os.environ["TRITON_CACHE_MANAGER"] = "{SETTING}"
 @triton.jit
 def fill(x):
     tl.store(x, 1)
-sources = [triton.compiler.ASTSource(fill, dict(x=pointer)) for pointer in ("*i8", "*i32", "*i64")]
+sources = [triton.compiler.ASTSource(fill, dict(x=pointer)) for pointer in ("*i8", "*i32", "*i64", "*i32")]
 print([len(compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"]) for source in sources[1:]])
 """
     write_all(tmp_path, {"program.py": program})

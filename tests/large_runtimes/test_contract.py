@@ -193,3 +193,16 @@ def test_undo_restores_the_runtime_and_a_missing_function_costs_only_its_feature
         assert bool(did["unhooked"]) == (f"{runtime} {feature}" not in HIDE_NO_BUILDS), name
         if runtime == "torch" or not did["unhooked"]:
             assert did["hits"], f"without {name}, the other features hit"
+
+
+def test_drivers_of_triton_build_their_launchers_through_kcache(node):
+    job = """
+import sys, triton
+for backend in triton.backends.backends.values():
+    imported = backend.driver.__init__.__globals__
+    if "get_cache_manager" not in imported:
+        imported = imported.get("compile_module_from_src", triton.runtime.build._build).__globals__
+    print(type(imported["get_cache_manager"]("ab" * 32)).__module__)
+"""
+    (module,) = set(node(KCACHE_RUNTIMES="triton").run_alone("-c", job).split())
+    assert module.startswith("kernel_cache.")

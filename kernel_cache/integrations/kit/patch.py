@@ -23,6 +23,8 @@ class Call:
         if not changes:
             return self.with_arguments(*self.arguments, **self.options)
         bound = inspect.signature(self.function).bind(*self.arguments, **self.options)
+        if unknown := changes.keys() - bound.signature.parameters.keys():
+            raise LookupError(f"{self.function.__name__} no longer takes {min(unknown)}")
         bound.arguments.update(changes)
         result = self.with_arguments(*bound.args, **bound.kwargs)
         self.results.pop()  # it is no answer to the runtime's own call
@@ -43,8 +45,6 @@ class Patch:
         self.name = name
         self.stock = inspect.getattr_static(owner, name)
         original = function_at(owner, name)
-        if not callable(original):
-            raise LookupError(f"{name} is no function")
 
         @functools.wraps(original)
         def patched(*arguments: Any, **options: Any) -> Any:
@@ -56,6 +56,9 @@ class Patch:
         self._patched = patched if original is self.stock else type(self.stock)(patched)
         self._package = package if isinstance(owner, ModuleType) else None
         self._swap(self.stock, self._patched)
+
+    def is_in_place(self) -> bool:
+        return inspect.getattr_static(self.owner, self.name, None) is self._patched
 
     def undo(self) -> None:
         self._swap(self._patched, self.stock)

@@ -140,13 +140,7 @@ class RuntimeCache:
         self.cache.tiers.trouble.report(error, outcome)
 
     def pack(
-        self,
-        name: str,
-        built: Compiled,
-        *,
-        processor: str | None = None,
-        needs: Mapping[str, Any] | None = None,
-        target: str | None = None,
+        self, name: str, built: Compiled, *, processor: str | None = None, needs: Mapping[str, Any] | None = None
     ) -> KernelPack:
         """Make a pack. Of named files, the binary is the one with a binary's suffix, or else the largest.
 
@@ -166,8 +160,7 @@ class RuntimeCache:
                 suffix, archs = identify_binary(built)
                 needs = needs or {"gpu_archs": archs}
                 metadata["kernelName"] = min(functions_of(built, suffix) or [name])
-        pack = KernelPack.create(_label_for(name), built, suffix, metadata, files, processor=processor, needs=needs)
-        return pack.sealed(target=target) if target else pack
+        return KernelPack.create(_label_for(name), built, suffix, metadata, files, processor=processor, needs=needs)
 
     def files(self, pack: KernelPack) -> dict[str, bytes]:
         """Return the named files that the pack was made of. Plain bytes have the name `binary`, with their suffix."""

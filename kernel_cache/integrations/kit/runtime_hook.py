@@ -39,8 +39,9 @@ class RuntimeHook:
         self.patches: list[Patch] = []
         self._newest = newest
         self._feature = feature
-        self._builds_in = builds_in
-        self._steps: dict[str, list[Callable[[Any], object]]] = {}  # by module
+        self._builds_in = None if builds_in is None else tuple(builds_in)
+        # By module. One that has only a function of `builds_in` has no step.
+        self._steps: dict[str, list[Callable[[Any], object]]] = {each.partition(":")[0]: [] for each in builds_in or ()}
         self._modules: dict[str, ModuleType] = {}  # those that it was applied to
         self._logged: set[str] = set()
 
@@ -57,7 +58,11 @@ class RuntimeHook:
         """
         module_name, _, path = target.partition(":")
 
+        made: list[Patch] = []
+
         def make(patch: Callable[..., Any], module: ModuleType) -> None:
+            if made and made[-1].is_in_place():
+                return
             try:
                 owner, name = locate(module, path)
             except LookupError:
@@ -65,7 +70,8 @@ class RuntimeHook:
                     return
                 raise
             guarded = functools.partial(self._guard, by_name(patch, owner, name, knows))
-            self.patches.append(Patch(owner, name, guarded, self.runtime))
+            made.append(Patch(owner, name, guarded, self.runtime))
+            self.patches.append(made[-1])
 
         def declare(patch: _Function) -> _Function:
             self.on_import(module_name)(functools.partial(make, patch))
@@ -80,7 +86,7 @@ class RuntimeHook:
     def apply(self, modules: Mapping[str, ModuleType] = sys.modules) -> None:
         """Check the version, and make what is declared for these modules; by default, for all that are imported."""
         if self.runtime in sys.modules:
-            self.install(lambda _module: None, sys.modules[self.runtime])
+            self._check_version()
         for name in filter(modules.__contains__, self._steps):
             for step in self._steps[name]:
                 self._try(step, modules[name])
@@ -90,19 +96,18 @@ class RuntimeHook:
 
     def install(self, hook: Callable[[Any], object], module: ModuleType) -> None:
         """Check the runtime's version, and call `hook`, which replaces things in the module."""
-        is_too_old = self.oldest is not None and self._version < numbers_of(self.oldest)
-        if is_too_old or (self._newest is not None and self._version > numbers_of(self._newest)):
-            known = f"{self.oldest} to {self._newest}" if self._newest else f"{self.oldest} and later"
-            self._turn_off(f"its version is {version_of(self.runtime)}, and kcache knows {known}", None)
+        self._check_version()
         self._try(hook, module)
+        if self.why_off is not None:
+            self._log_unseen(self.why_off)
 
     def replace(self, owner: Any, name: str, parameters: str | None, replacement: Callable[..., Any]) -> None:
         """Replace a function or method that has just these parameters, separated by spaces; with None, any.
 
         The replacement gets the original, and then the arguments. A method's `self` or `cls` is the first of those.
         """
-        found = parameters and " ".join(inspect.signature(function_at(owner, name)).parameters)
-        if found != parameters:
+        found = " ".join(inspect.signature(function_at(owner, name)).parameters)
+        if parameters not in (found, None):
             raise TypeError(f"{name} takes ({found}), where kcache expects ({parameters})")
 
         def handle(call: Call) -> Any:
@@ -118,7 +123,8 @@ class RuntimeHook:
     def step_aside(self, error: Exception) -> None:
         """Undo the patches for good. A build may be under way, so the gate fails."""
         self._turn_off(_reason_for(error), self._feature)
-        self._log_unseen(str(self.why_off))
+        if self._builds_in != ():
+            self._log_unseen(str(self.why_off))
 
     def note_unseen(self, reason: str) -> None:
         """Say that a build goes round the feature, so that the gate fails."""
@@ -136,6 +142,12 @@ class RuntimeHook:
     @property
     def _version(self) -> list[int]:
         return numbers_of(version_of(self.runtime))
+
+    def _check_version(self) -> None:
+        is_too_old = self.oldest is not None and self._version < numbers_of(self.oldest)
+        if is_too_old or (self._newest is not None and self._version > numbers_of(self._newest)):
+            known = f"{self.oldest} to {self._newest}" if self._newest else f"{self.oldest} and later"
+            self._turn_off(f"its version is {version_of(self.runtime)}, and kcache knows {known}", None)
 
     def _try(self, step: Callable[[Any], object], module: ModuleType) -> None:
         try:
@@ -182,8 +194,7 @@ class RuntimeHook:
 
     def _log_unseen(self, reason: str) -> None:
         log = RunLog.of_this_job()
-        has_builds = self._builds_in is None or len(self._builds_in) > 0
-        if log is not None and has_builds and reason not in self._logged:
+        if log is not None and reason not in self._logged:
             self._logged.add(reason)
             log.add(UNHOOKED, self.runtime, reason)
 

@@ -131,14 +131,17 @@ class _Loader:
 
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
+        self._has_run = False
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
     def exec_module(self, module: "Any") -> None:
-        spec = module.__spec__
-        module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        spec.loader = self._loader  # only now, since a child that is forked before this runs the module again
-        for runtime in sorted(_awaited[spec.name]):
-            _hook(runtime, spec.name, module)
+        # A child that is forked before the end of this comes here again, and must not run a whole module twice.
+        if not self._has_run:
+            module.__loader__ = self._loader
+            self._loader.exec_module(module)
+            self._has_run = True
+        for runtime in sorted(_awaited[module.__spec__.name]):
+            _hook(runtime, module.__spec__.name, module)
+        module.__spec__.loader = self._loader

@@ -97,12 +97,12 @@ class Program:
         compiler.monitoring.record_event("/jax/compilation_cache/cache_misses")
         key = self._key(self._missed)
         try:
-            pack = cache.pack(self._name, self._serialize(executable, self._missed), target=self._target())
+            pack = cache.pack(self._name, self._serialize(executable, self._missed))
         except RuntimeError as error:
             cache.skip(key)
             cache.report(UncacheableError(f"{self._name}: XLA cannot save it: {error}"), "it is not cached")
             return
-        cache.put(key, pack)
+        cache.put(key, pack, target=self._target())
 
     def _require_cache_on(self) -> None:
         config = compiler.config

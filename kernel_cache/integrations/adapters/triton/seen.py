@@ -7,7 +7,9 @@ the first compile is what imports kcache, too late for its own calls. Its object
 
 import gc
 import itertools
+import sys
 import threading
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -37,6 +39,15 @@ def _note_options(original: Any, backend: Any, *arguments: Any, **more: Any) -> 
 def _watch_backends(_triton: Any) -> None:
     for backend in triton.backends.backends.values():
         HOOK.replace(backend.compiler, "parse_options", None, _note_options)
+        # The oldest versions load a driver by its path, so no patch finds the functions that it has imported.
+        imported = backend.driver.__init__.__globals__
+        for module, name in ((triton.runtime.cache, "get_cache_manager"), (triton.runtime.build, "_build")):
+            if name in imported and imported["__name__"] not in sys.modules:
+                imported[name] = partial(_call_present, module, name)
+
+
+def _call_present(module: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    return getattr(module, name)(*arguments, **options)
 
 
 def take_compile() -> list[Any] | None:
@@ -47,7 +58,7 @@ def take_compile() -> list[Any] | None:
 
 def find_compile(key: str, filename: str, environment: dict[str, str]) -> list[Any]:
     """Return those of which Triton has made this hash, or raise UncacheableError."""
-    compiler, found = triton.compiler.compiler, {}
+    compiler, found = triton.compiler.compiler, []
     own_hash = (getattr(triton.runtime.cache, "triton_key", None) or compiler.triton_key)()
     sources = instances_of(compiler.ASTSource, compiler.IRSource)
     named = [source for source in sources if filename == f"{source.name[:150]}.json"]
@@ -55,10 +66,11 @@ def find_compile(key: str, filename: str, environment: dict[str, str]) -> list[A
         for source, options in itertools.product(named, instances_of(type(backend.parse_options({})))):
             text = f"{own_hash}-{source.hash()}-{backend.hash()}-{options.hash()}-{sorted(environment.items())}"
             if spelt(sha256(text.encode()).hexdigest()) == key:
-                found[id(source)] = [source, backend, options]
-    if len(found) != 1:
+                found.append([source, backend, options])
+    # Two threads may compile one kernel, and two different kernels may have one hash.
+    if not found or any(vars(each[0]) != vars(found[0][0]) for each in found):
         raise UncacheableError("kcache cannot see its source")
-    return found.popitem()[1]
+    return found[0]
 
 
 def instances_of(*classes: type) -> list[Any]:
