@@ -189,7 +189,8 @@ def test_undo_restores_the_runtime_and_a_missing_function_costs_only_its_feature
         if not off and name in MAY_BE_ABSENT:
             continue
         assert off == {feature: 0}, f"without {name}, only its feature is off, with none of its patches left"
-        assert not did["builds"], name
+        # From 2.15, torch's key for a graph has Triton's hash even with no GPU, unless this feature spares it that.
+        assert did["builds"] <= (1 if f"{runtime} {feature}" == "torch hashes" else 0), name
         assert bool(did["unhooked"]) == (f"{runtime} {feature}" not in HIDE_NO_BUILDS), name
         if runtime == "torch" or not did["unhooked"]:
             assert did["hits"], f"without {name}, the other features hit"
@@ -201,7 +202,7 @@ import sys, triton
 for backend in triton.backends.backends.values():
     imported = backend.driver.__init__.__globals__
     if "get_cache_manager" not in imported:
-        imported = imported.get("compile_module_from_src", triton.runtime.build._build).__globals__
+        imported = vars(triton.runtime.build)
     print(type(imported["get_cache_manager"]("ab" * 32)).__module__)
 """
     (module,) = set(node(KCACHE_RUNTIMES="triton").run_alone("-c", job).split())

@@ -1,4 +1,4 @@
-"""The hashes that torch makes of its own code and of Triton's at each start, with the same values and less work."""
+"""The hashes that torch makes of its own code and of Triton's at each start, with less work."""
 
 import os
 import sys
@@ -55,14 +55,14 @@ def _hash_of_torch(original: Any) -> bytes:
 
 @HOOK.around(f"{_CODECACHE}:CacheBase.get_system")
 def _describe_system(original: Any) -> Any:
-    """torch hashes Triton's 500 MB for this, and then drops the hash if there is no GPU."""
+    """torch hashes Triton's 500 MB for this even if there is no GPU. A graph that uses Triton has it in our key."""
     with _lacks_gpu.enter(not sys.modules["torch"].accelerator.is_available()):
         return original()
 
 
 @HOOK.around("torch._inductor.runtime.triton_compat:triton_key")
 def _hash_of_triton(original: Any) -> str:
-    # A torch that nobody has tested may keep the hash.
+    # A torch that nobody has tested may have another use for the hash.
     if _lacks_gpu.get() and not HOOK.is_newer_than_tested:
         return ""
     return str(original())
