@@ -10,6 +10,8 @@ from pathlib import Path
 
 from machine import describe_machine
 
+from kernel_cache.integrations.adapters.triton import kernels
+
 PROGRAM = str(Path(__file__).parents[1] / "fixtures/triton/kernels.py")
 MANAGERS = {"stock": "triton.runtime.cache:FileCacheManager", "kcache": "kernel_cache.integrations.triton:CacheManager"}
 
@@ -20,6 +22,9 @@ def compare(label, unit, scale, rounds, run):
         for name, manager in MANAGERS.items():
             os.environ["TRITON_CACHE_MANAGER"] = manager
             os.environ["KCACHE_RUNTIMES"] = "triton" if name == "kcache" else ""
+            kernels.HOOK.undo()  # so that the stock cache pays for no patch
+            if name == "kcache":
+                kernels.HOOK.apply()
             started = time.perf_counter()
             run()
             best[name] = min(best[name], (time.perf_counter() - started) * scale)

@@ -31,8 +31,10 @@ def read_json(path: str, source: Source) -> tuple[bytes, float] | None:
         os.close(descriptor)
 
 
-def read_untouched(path: str, raw: bytes, source: Source, used_at: float = 0.0) -> Contents | None:
-    """Verify the entry whose JSON is `raw`, if all of it is as kcache wrote it."""
+def read_untouched(
+    path: str, raw: bytes, source: Source, used_at: float = 0.0, binary: bytes | None = None
+) -> Contents | None:
+    """Verify the entry whose JSON is `raw`, if all of it is as kcache wrote it. The caller may have its binary."""
     document = parse_untouched(raw)
     if document is None:
         return None
@@ -41,7 +43,8 @@ def read_untouched(path: str, raw: bytes, source: Source, used_at: float = 0.0) 
         base, suffix, size = path[:-5], member["suffix"], member["size"]
         if size > MAX_BINARY_BYTES or (suffix not in BINARY_SUFFIXES and not is_suffix(suffix)):
             return None
-        binary = source.start(base + suffix, size + 1)  # one byte more, so that a file that has grown fails
+        if binary is None:
+            binary = source.start(base + suffix, size + 1)  # one byte more, so that a file that has grown fails
         digest = sha256(binary).hexdigest()
         if digest != document["sha256"] or len(binary) != size:
             return None

@@ -128,7 +128,7 @@ class KernelCache(Closing):
         except NameTakenError as error:
             hint = "; pass replace=True to replace it" if error.replaceable else ""
             raise ArgumentError(f"{error}{hint}") from None
-        self.tiers.evict(name)
+        self.tiers.evict(name, may_wait=True)
         return stored
 
     def invalidate(self, key: KernelKey | str, pack: KernelPack) -> bool:

@@ -74,8 +74,10 @@ class LocalStore:
         """Whether another entry of this size would evict nothing."""
         return self._evictor.has_room(size)
 
-    def enforce_limits(self, newest: str, *, to_the_end: bool = False) -> None:
+    def enforce_limits(self, newest: str, *, may_wait: bool = False, to_the_end: bool = False) -> None:
         """Do the upkeep that follows a store: publish the counts, sweep once, and evict if that is due."""
+        if may_wait and self._evictor.can_wait():
+            return
         if not self._has_swept:
             self._has_swept = True
             sweep(self.directory)

@@ -200,10 +200,10 @@ class Tiers:
         self.lookup.forget(put.name)
         return self.local.put(put, self.lookup.trust)
 
-    def evict(self, newest: str) -> None:
-        """Take step 9, sparing the entry `newest`."""
+    def evict(self, newest: str, *, may_wait: bool = False) -> None:
+        """Take step 9, sparing the entry `newest`. With `may_wait`, a quick run of inserts takes it now and then."""
         if self.is_writable:
-            self.local.enforce_limits(newest)
+            self.local.enforce_limits(newest, may_wait=may_wait)
 
     def count_hit(self, query: Query, hit: Hit) -> KernelPack:
         self.counters.count_hit(hit, query.key)

@@ -38,6 +38,8 @@ _MOST_OVER = 1.1
 _TURN_SECONDS, _FEWEST_STEPS = 0.1, 16
 _RECOUNT_SECONDS = 86400  # finds entries that were copied in or deleted by hand
 _FRESH_SECONDS = 0.1
+_RUN_STARTS_AT = 64
+_UNPUBLISHED_SHARE = 0.005
 _EVICTION_LOCK = ".eviction"  # no entry has a hidden name
 
 
@@ -62,6 +64,11 @@ class Evictor:
         self._stuck = (0.0, 0.0)
         self._settings_path = os.path.join(directory.root, SETTINGS_FILE)
         self._known: tuple[object, float, Amount] | None = None
+        self._inserts = 0
+        self._pid = os.getpid()
+        # Until when, and up to which counts of its own, this process may keep its inserts to itself.
+        self._room_until = 0.0
+        self._room = (0.0, 0.0)
 
     def limits(self) -> Amount:
         """As they are now, so that a running process does not trim a cache whose limits were just raised."""
@@ -80,9 +87,25 @@ class Evictor:
         used_bytes, used_entries = _usage(self._counters.totals())
         return not _exceeds((used_bytes + size, used_entries + 1), self.limits())
 
+    def can_wait(self) -> bool:
+        """Whether this is a run of inserts, and those not yet published are too few to matter."""
+        if self._pid != os.getpid():  # a forked child counts from nothing, so its parent's room is not its own
+            self._pid, self._inserts, self._room_until = os.getpid(), 0, 0.0
+        self._inserts += 1
+        if self._inserts < _RUN_STARTS_AT or self._known is None or self._clock.monotonic() > self._room_until:
+            return False
+        own = self._counters.own
+        return own("added_bytes") < self._room[0] and own("added_entries") < self._room[1]
+
     def enforce(self, limits: Amount, newest: str, *, to_the_end: bool = False) -> None:
         """Publish this process's counts and evict if that is due, sparing `newest`: for a turn, or `to_the_end`."""
         totals = self._counters.flush()
+        own = (self._counters.own("added_bytes"), self._counters.own("added_entries"))
+        size, count = (
+            added + min(limit * _UNPUBLISHED_SHARE, limit - used)
+            for added, limit, used in zip(own, limits, _usage(totals), strict=True)
+        )
+        self._room, self._room_until = (size, count), self._clock.monotonic() + _FRESH_SECONDS
         if limits == (inf, inf) or not self._is_due(totals, limits):
             return
 

@@ -162,7 +162,7 @@ class Importer(Closing):
             return
         result.count(name, pack.total_size)
         self._newest = name
-        self._tiers.evict(name)
+        self._tiers.evict(name, may_wait=True)
 
     def pretend_to_add(self, name: str, size: int) -> None:
         """Count an entry for a dry run. It is not read, so one under a plain name that is taken counts as present."""

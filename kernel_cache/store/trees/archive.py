@@ -82,9 +82,9 @@ class Archive(OffDiskSource, Tree):
 
     def _pack(self, name: str) -> KernelPack:
         path = f"{self.prefix}{name}.json"
-        with suppress(OSError, DamagedError):  # the lines below look again, and word the error
-            if contents := read_untouched(path, self.read(path, MAX_JSON_BYTES), self):
-                return pack_of(contents)
+        found = (self._file or self._open()).pair(f"{self._folder}{name}.json".encode("utf-8", "surrogatepass"))
+        if found and (contents := read_untouched(path, found[0], self, 0.0, found[1])):
+            return pack_of(contents)
         self._current()
         self._member(path)  # trouble with the file as a whole must not pass for JSON that is no kernel's
         try:
