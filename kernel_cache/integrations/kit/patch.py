@@ -55,18 +55,20 @@ class Patch:
                 setattr(patched, method, getattr(original, method))
         self._patched = patched if original is self.stock else type(self.stock)(patched)
         self._package = package if isinstance(owner, ModuleType) else None
-        self._swap(self.stock, self._patched)
+        # No other module has a copy of a function whose own import is only just ending, and to look takes 2 ms.
+        is_new = getattr(getattr(owner, "__spec__", None), "_initializing", False)
+        self._swap(self.stock, self._patched, None if is_new else self._package)
 
     def is_in_place(self) -> bool:
         return inspect.getattr_static(self.owner, self.name, None) is self._patched
 
     def undo(self) -> None:
-        self._swap(self._patched, self.stock)
+        self._swap(self._patched, self.stock, self._package)
 
-    def _swap(self, old: Any, new: Any) -> None:
-        if self._package is not None:
+    def _swap(self, old: Any, new: Any, package: str | None) -> None:
+        if package is not None:
             for name, module in list(sys.modules.items()):
-                if name.partition(".")[0] == self._package and getattr(module, "__dict__", {}).get(self.name) is old:
+                if name.partition(".")[0] == package and getattr(module, "__dict__", {}).get(self.name) is old:
                     setattr(module, self.name, new)
         # What the program has put over our function stays.
         if inspect.getattr_static(self.owner, self.name, None) is old:
