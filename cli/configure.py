@@ -77,7 +77,10 @@ def doctor(directory: str | None, as_json: bool) -> None:
             "depfiles, and wrappers, commands and flags that hide files are compiled every time"
         )
     runtimes = survey_runtimes()
-    notes += [f"{each['name']} keeps its own cache: {each['problem']}" for each in runtimes if each["problem"]]
+    for each in runtimes:
+        if each["problem"]:
+            outcome = "is hooked only in part" if each["hooked"] else "keeps its own cache"
+            notes.append(f"{each['name']} {outcome}: {each['problem']}")
     if as_json:
         print_json(
             {

@@ -58,17 +58,17 @@ class LocalStore:
         """Store a pack unless a good entry has its name. With `trust`, one that lacks a signature is not good."""
         self._notice_deletion()
         max_size = self._evictor.limits()[0]
-        placed = place_new(self.directory, put, max_size)
-        if placed is None:
+        stored = place_new(self.directory, put, max_size)
+        if stored is None:
             with nullcontext() if put.is_reserved else self._locked_briefly(put.name):
-                placed = place(self.directory, put, max_size, trust)
+                stored = place(self.directory, put, max_size, trust)
         self._has_seen_directory = True
-        if placed.written:
+        if stored.written:
             self._counters.add("stores")
-        if placed.repaired:
+        if stored.repaired:
             self._counters.add("repairs")
-        self._counters.grow(placed.added_bytes, placed.added_entries)
-        return placed
+        self._counters.grow(stored.added_bytes, stored.added_entries)
+        return stored
 
     def has_room(self, size: int) -> bool:
         """Whether another entry of this size would evict nothing."""

@@ -57,7 +57,6 @@ class RuntimeHook:
         With `knows`, the function may have only those parameters and these. Before version `since` it may be absent.
         """
         module_name, _, path = target.partition(":")
-
         made: list[Patch] = []
 
         def make(patch: Callable[..., Any], module: ModuleType) -> None:
@@ -172,7 +171,8 @@ class RuntimeHook:
             return
         self.why_off = f"{feature}: {reason}" if feature else reason
         self.undo()
-        _warn_once(f"kcache: {self.runtime} keeps its own cache: {self.why_off}")
+        outcome = "is cached without one feature" if feature and self._builds_in == () else "keeps its own cache"
+        _warn_once(f"kcache: {self.runtime} {outcome}: {self.why_off}")
         if self._builds_in is None:
             self._log_unseen(self.why_off)
         for name in self._modules:

@@ -68,8 +68,8 @@ def place(directory: Directory, put: Put, max_size: float, trust: "Trust | None"
             check_nothing_is_lost(directory, put.name, put.pack, _info_for(put, base), is_damaged=is_damaged)
         if occupant is _Occupant.ORPHAN:
             discard_drafts(directory, put.name)  # if its writer is only stopped, it must not finish
-        if placed := _publish(directory, put, occupant, max_size):
-            return placed
+        if stored := _publish(directory, put, occupant, max_size):
+            return stored
     raise KernelCacheError(f"{base}.json: other writers got in the way of storing it, {_ATTEMPTS} times")
 
 

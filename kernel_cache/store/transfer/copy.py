@@ -147,7 +147,7 @@ class Importer(Closing):
                 check_info(pack)
             if (trust := self._tiers.settings.trusted_keys) is not None:
                 trust.check(name, pack)
-            placed = self._tiers.put(Put(check_new_name(name), None, pack, self._replace))
+            stored = self._tiers.put(Put(check_new_name(name), None, pack, self._replace))
         except (OSError, KernelCacheError) as error:
             if isinstance(error, NameTakenError):
                 result.fail(name, self._describe_conflict(name, pack, error))
@@ -157,7 +157,7 @@ class Importer(Closing):
                 result.fail(name, describe(error, name))
             return
         self._sources.setdefault(name, pack.path)
-        if not placed.written:
+        if not stored.written:
             result.present += 1
             return
         result.count(name, pack.total_size)
