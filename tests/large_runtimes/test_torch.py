@@ -305,7 +305,7 @@ def test_header_is_precompiled_at_once_for_a_caller_that_compiles_by_itself(flee
 import os
 from torch._inductor.codecache import _precompile_header
 from torch._inductor.cpu_vec_isa import invalid_vec_isa
-print(os.path.exists(_precompile_header("stddef.h", "flags", vec_isa=invalid_vec_isa) + ".gch"))
+print(os.path.exists(_precompile_header("stddef.h", "flags", vec_isa=invalid_vec_isa, device_type="cpu") + ".gch"))
 """
     assert fleet(KCACHE_RUNTIMES="torch").run_alone("-c", program) == "True\n"
 
