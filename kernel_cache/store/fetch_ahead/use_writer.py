@@ -1,12 +1,11 @@
 """Adding the entries that this process uses to its job's list."""
 
 import os
-import threading
 from contextlib import suppress
 from operator import methodcaller
 
 from kernel_cache.errors import DamagedError, KernelCacheError
-from kernel_cache.forks import PerProcess, at_worker_exit
+from kernel_cache.forks import PerProcess, ProcessLock, at_worker_exit
 from kernel_cache.store.clock import Clock, attempts
 from kernel_cache.store.delayed import Delayed
 from kernel_cache.store.formats.job_list import MOST_USES, Use, is_list, list_name, merged_list, parse_uses
@@ -37,7 +36,7 @@ class UseWriter:
         self._clock = clock
         self._noted: set[str] = set()
         self._pending: PerProcess[list[Use]] = PerProcess()
-        self._writing: PerProcess[threading.Lock] = PerProcess()
+        self._writing = ProcessLock()
         self._delayed = Delayed()
 
     def note(self, entry: str, record: str | None, size: int) -> None:
@@ -53,7 +52,7 @@ class UseWriter:
     def flush(self) -> None:
         """Write what is pending. A list is only a hint, so failing to is a warning even in strict mode."""
         self._delayed.cancel()
-        with self._writing.get(threading.Lock):
+        with self._writing:
             pending = self._pending.existing() or []
             store = next((store for store in self._remotes.stores if store.may_write()), None)
             if store is None or not (uses := pending[:]):

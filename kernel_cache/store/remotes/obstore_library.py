@@ -8,15 +8,14 @@ import os
 import shutil
 import sys
 import tempfile
-import threading
 from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
 from kernel_cache.errors import RemoteError, install_advice
-from kernel_cache.forks import PerProcess
+from kernel_cache.forks import ProcessLock
 
 _libraries: dict[int, Any] = {}
-_locks: "PerProcess[threading.Lock]" = PerProcess()
+_lock = ProcessLock()
 
 
 def native_library() -> Any:
@@ -24,7 +23,7 @@ def native_library() -> Any:
         from obstore import _obstore  # noqa: PLC0415 (slow to import, and a hit on this host does not need it)
     except ImportError as error:
         raise RemoteError(install_advice("obstore", "s3")) from error
-    with _locks.get(threading.Lock):
+    with _lock:
         if os.getpid() not in _libraries:
             _libraries[os.getpid()] = _load_copy(_obstore) if _libraries else _obstore
         return _libraries[os.getpid()]
