@@ -18,7 +18,7 @@ from support.nodes import Node
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TIMED = "import time\n{}\nstarted = time.perf_counter()\n{}\nprint(time.perf_counter() - started)"
 TORCH = f"""import runpy, sys, torch
-sys.argv = ["", "mlp"]
+sys.argv = ["", "mlp", "16", "DEVICE"]
 runpy.run_path("{FIXTURES}/runtimes/torch_model.py", run_name="__main__")"""
 EXTENSION = """import torch
 from torch.utils.cpp_extension import load_inline
@@ -48,7 +48,7 @@ SAVE_MEGA = "\nopen('{}', 'wb').write(torch.compiler.save_cache_artifacts()[0])"
 LOAD_MEGA = "import torch\ntorch.compiler.load_cache_artifacts(open('{}', 'rb').read())\n"
 
 
-def main(scratch, runtimes, cold_rounds, rounds):
+def main(scratch, runtimes, cold_rounds, rounds, device):
     numbers = itertools.count()
 
     def node(**variables):
@@ -57,7 +57,7 @@ def main(scratch, runtimes, cold_rounds, rounds):
         return Node(folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0, **own_caches, **variables)
 
     def write(text):
-        (path := scratch / f"program{next(numbers)}.py").write_text(text)
+        (path := scratch / f"program{next(numbers)}.py").write_text(text.replace("DEVICE", device))
         return path
 
     def seconds(on, program):
@@ -88,7 +88,8 @@ if __name__ == "__main__":
     parser.add_argument("--runtimes", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--cold-rounds", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="cpu", help="of the torch.compile and transformers jobs")
     options = parser.parse_args()
     print(f"The first result ({describe_machine()})")
     with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder:
-        main(Path(folder), options.runtimes, options.cold_rounds, options.rounds)
+        main(Path(folder), options.runtimes, options.cold_rounds, options.rounds, options.device)

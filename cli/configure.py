@@ -8,7 +8,7 @@ import click
 
 from kernel_cache.compiler.watch.trace import why_refused
 from kernel_cache.errors import ArgumentError, describe
-from kernel_cache.integrations.start.survey import survey_runtimes
+from kernel_cache.integrations.start.survey import note_on_bytecode, survey_runtimes
 from kernel_cache.store.doctor import find_notes, find_problems, settings_in_force
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.probe import examine
@@ -56,9 +56,10 @@ def config(directory: str | None, words: tuple[str, ...], unset: tuple[str, ...]
 
 
 @click.command()
+@click.option("--import", "may_import", is_flag=True, help="Import each runtime, to see whether every patch fits.")
 @json_option
 @click.pass_obj
-def doctor(directory: str | None, as_json: bool) -> None:
+def doctor(directory: str | None, may_import: bool, as_json: bool) -> None:
     """Check the settings and the cache's directory.
 
     It exits with 1 if kernels cannot be cached as the settings ask.
@@ -76,11 +77,15 @@ def doctor(directory: str | None, as_json: bool) -> None:
             f"compilers cannot be watched here ({refusal}), so plain gcc, clang and nvcc builds are cached by their "
             "depfiles, and wrappers, commands and flags that hide files are compiled every time"
         )
-    runtimes = survey_runtimes()
+    runtimes = survey_runtimes(may_import=may_import)
     for each in runtimes:
         if each["problem"]:
             outcome = "is hooked only in part" if each["hooked"] else "keeps its own cache"
             notes.append(f"{each['name']} {outcome}: {each['problem']}")
+    if not may_import and any(each["is_newer_than_tested"] for each in runtimes):
+        notes.append("to see which features fit a runtime that is newer than tested, run: kcache doctor --import")
+    if note := note_on_bytecode(runtimes):
+        notes.append(note)
     if as_json:
         print_json(
             {

@@ -2,34 +2,34 @@
 
 import json
 import os
-import shutil
-import signal
-import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from typing import Any, TextIO
+import select
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import TextIO
 
 import click
 
+from kernel_cache.compiler.watch.seccomp import leave_no_core
 from kernel_cache.errors import ArgumentError, explain_os_error
+from kernel_cache.inheritance import end, inherited_environment
 from kernel_cache.integrations.adapters.table import RUNTIMES
 from kernel_cache.integrations.start.activation import split_names, why_unknown
 from kernel_cache.integrations.start.features import adapter_of
-from kernel_cache.pack.files import read_start, temporary_parent
-from kernel_cache.runtime_names import PRESENCE_VARIABLE, RUNTIMES_VARIABLE
-from kernel_cache.store import run_report
+from kernel_cache.integrations.start.own_caches import make_empty_caches
+from kernel_cache.runtime_names import RUN_VARIABLE, RUNTIMES_VARIABLE
 from kernel_cache.store.command_cache import fetching_for_commands
-from kernel_cache.store.counters_file import CountersFile
-from kernel_cache.store.run_log import RUN_VARIABLE, RunLog
+from kernel_cache.store.run_folder import run_folder
 from kernel_cache.store.settings import Settings
-from kernel_cache.temporary import temporary_folder
-from kernel_cache.units import format_duration
 
-from .output import complain, count
+from .gate import Verdict, finish_log
+from .output import complain
+from .program import Program
+
+_STDERR_WAIT_SECONDS = 5.0
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@click.option("--fail-on-miss", is_flag=True, help="Exit with 1 if anything was built or refused.")
+@click.option("--fail-on-miss", is_flag=True, help="Exit with 1 unless a new node would compile nothing.")
 @click.option(
     "--report", type=click.File("w", lazy=False), metavar="FILE", help="Write what each runtime did, as JSON."
 )
@@ -39,8 +39,8 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
     """Run a program with its kernel builds in kcache.
 
     That covers the runtimes that `kcache doctor` lists, or those that KCACHE_RUNTIMES names. It ends with one line on
-    stderr that counts the hits and builds of the program and of all that it started, and exits with the program's
-    status. The program's Python must have kcache installed.
+    stderr that counts the hits and builds of the program and of all that it started, and then ends as the program
+    did. The program's Python must have kcache installed.
 
     \b
     Examples:
@@ -48,9 +48,36 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
       kcache exec --fail-on-miss --report report.json -- python serve.py
     """
     settings = Settings(directory, {})  # a wrong setting shows now, and not deep in the program
+    variables = _settings_for_program(settings)
+    program = Program(command)
+    with ExitStack() as cleanup:
+        try:
+            folder = cleanup.enter_context(run_folder())
+            variables |= _variables_of_run(folder, variables[RUNTIMES_VARIABLE], fail_on_miss)
+            if settings.job is not None:  # this fetches ahead while the program is still starting
+                variables |= cleanup.enter_context(fetching_for_commands(directory, folder))
+        except OSError as error:
+            status = _run(program, variables, report)
+            verdict = Verdict({}, [f"it has nowhere for its notes: {explain_os_error(error, 'TMPDIR')}"])
+        else:
+            status = _run(program, variables, report)
+            if (warning := finish_log(folder, command[0], fail_on_miss)) and not fail_on_miss:
+                _tell(warning)
+            verdict = Verdict.of_run(folder)
+
+    failures = verdict.failures()
+    if fail_on_miss:
+        _tell(*(f"--fail-on-miss: {failure}" for failure in failures))
+    is_report_lost = report is not None and not _write_report(report, status, verdict)
+    _tell(verdict.last_line())
+    with suppress(OSError):
+        leave_no_core()  # ours would take the place of the program's
+    end(status or int(is_report_lost or (fail_on_miss and bool(failures))))
+
+
+def _settings_for_program(settings: Settings) -> dict[str, str]:
     variables = {RUNTIMES_VARIABLE: os.environ.get(RUNTIMES_VARIABLE, "").strip() or "all"}
-    runtimes = split_names(variables[RUNTIMES_VARIABLE])
-    if mistake := why_unknown(runtimes):
+    if mistake := why_unknown(split_names(variables[RUNTIMES_VARIABLE])):
         raise ArgumentError(f"{RUNTIMES_VARIABLE}: {mistake}")
     # The program may change its working directory.
     if not settings.is_per_user:
@@ -61,100 +88,45 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
         variables["KCACHE_SIGNING_KEY"] = os.path.abspath(key)
     if settings.trusted_keys is not None:
         variables["KCACHE_TRUSTED_KEYS"] = os.pathsep.join(settings.trusted_keys.keys)
-    cleanup = ExitStack()
-    try:
-        folder = cleanup.enter_context(temporary_folder(temporary_parent(), "kcache-run-"))
-    except OSError:
-        if fail_on_miss or report:
-            raise
-        # The program runs uncounted.
-        raise SystemExit(_run(command, os.environ | variables | _variables_of(runtimes, None))) from None
-    with cleanup:
-        if settings.job is not None:  # this fetches ahead while the program is still starting
-            variables |= cleanup.enter_context(fetching_for_commands(directory, folder))
-        variables |= {RUN_VARIABLE: folder, PRESENCE_VARIABLE: f"{folder}/present"}
-        status = _run(command, os.environ | variables | _variables_of(runtimes, folder))
-        by_runtime = run_report.by_runtime(run_report.read_events(RunLog(folder)))
-        failures = list(_failures(by_runtime))
-        if not by_runtime and not os.path.exists(variables[PRESENCE_VARIABLE]):
-            unseen = f"{command[0]} ran no Python that has kcache installed, so no runtime's builds were seen"
-            if _is_python(command[0]):
-                failures.append(unseen)
-                if not fail_on_miss:
-                    complain(unseen)
-            elif fail_on_miss:  # it may be no Python job at all, so it passes
-                complain(unseen)
-        if fail_on_miss:
-            for failure in failures:
-                complain(f"--fail-on-miss: {failure}")
-        complain(_summary(CountersFile(folder).read(), sum(len(each["refused"]) for each in by_runtime.values())))
-    if report:
-        report.write(json.dumps({"status": status, "compiled_nothing": not failures, "runtimes": by_runtime}, indent=2))
-    raise SystemExit(status or int(fail_on_miss and bool(failures)))
-
-
-def _failures(by_runtime: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    """Yield each reason to think that the job compiled something, or wanted to."""
-    for runtime, did in by_runtime.items():
-        if did["builds"]:
-            yield f"{runtime}: {count(did['builds'], 'build')}"
-        if did["refused"]:
-            yield f"{runtime}: {did['refused'][0]} was refused" + (", and others" if did["refused"][1:] else "")
-        if uncacheable := [miss["name"] for miss in did["misses"] if miss["reason"] == "uncacheable"]:
-            yield f"{runtime}: {uncacheable[0]} cannot be cached"
-        for reason in did["unhooked"]:
-            yield f"{runtime}: its builds were not seen: {reason}"
-
-
-def _variables_of(runtimes: set[str], folder: str | None) -> dict[str, str]:
-    """Return what the adapters that need no patch would set."""
-    variables: dict[str, str] = {}
-    for runtime in runtimes:
-        if RUNTIMES[runtime].sets_variables:
-            variables |= adapter_of(runtime).variables(folder)
     return variables
 
 
-def _is_python(program: str) -> bool:
-    """Whether it is an interpreter, or a script for one, as torchrun is."""
-    if (path := shutil.which(program)) is None:
-        return False
-    first_line = read_start(path, 256).partition(b"\n")[0] if os.access(path, os.R_OK) else b""
-    return os.path.basename(path).startswith("python") or (first_line.startswith(b"#!") and b"python" in first_line)
+def _variables_of_run(folder: str, chosen: str, is_gate: bool) -> dict[str, str]:
+    variables = {RUN_VARIABLE: folder}
+    for runtime in split_names(chosen):
+        if RUNTIMES[runtime].sets_variables:  # these need no patch, and so reach a program that lacks kcache
+            variables |= adapter_of(runtime).variables(folder)
+    if is_gate:
+        variables |= make_empty_caches(folder)
+    return variables
 
 
-def _run(command: tuple[str, ...], variables: Mapping[str, str]) -> int:
-    # If our parent ignores SIGCHLD, Linux would throw the program's status away.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+def _run(program: Program, variables: Mapping[str, str], report: TextIO | None) -> int:
+    environment = inherited_environment() | {os.fsencode(name): os.fsencode(text) for name, text in variables.items()}
     try:
-        # Descriptors stay open: a launcher may have passed some to the program.
-        program = subprocess.Popen(command, env=variables, close_fds=False)
+        return program.run(environment, needs_stdout=report is not None and report.fileno() == 1)
     except OSError as error:
-        complain(explain_os_error(error, command[0]))
-        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
-
-    def pass_on(number: int, _frame: object) -> None:
-        if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
-            program.send_signal(number)
-
-    for name in ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        signal.signal(getattr(signal, name), pass_on)
-    status = program.wait()
-    return 128 - status if status < 0 else status
+        _tell(explain_os_error(error, "the program"))
+        end(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _is_in_foreground() -> bool:
-    """Whether this is the terminal's foreground job. If so, the program has had its own Ctrl-C."""
+def _write_report(report: TextIO, status: int, verdict: Verdict) -> bool:
+    """Return whether it was written. A death by signal has the status that a shell would give it."""
+    failures = verdict.failures()
+    facts = {"status": 128 - status if status < 0 else status, "compiled_nothing": not failures, "failures": failures}
     try:
-        with open("/dev/tty", "rb") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
+        report.write(json.dumps(facts | {"runtimes": verdict.runtimes}, indent=2) + "\n")
+        report.flush()
+    except OSError as error:
+        _tell(explain_os_error(error, report.name))
         return False
+    return True
 
 
-def _summary(totals: Mapping[str, int], refused: int) -> str:
-    hits = sum(number for name, number in totals.items() if name.startswith("hits."))
-    saved = totals.get("saved_ms", 0) / 1000
-    time = "time saved unknown" if hits and not saved else f"{format_duration(saved)} saved"  # a bundle has no times
-    refusals = f"{refused:,} refused, " if refused else ""
-    return f"{count(hits, 'hit')}, {count(totals.get('builds', 0), 'build')}, {refusals}{time}"
+def _tell(*lines: str) -> None:
+    """A stderr that is full, closed or no longer read must not change how the job ends."""
+    with suppress(OSError):
+        for line in lines:
+            if not select.select([], [2], [], _STDERR_WAIT_SECONDS)[1]:
+                return
+            complain(line)

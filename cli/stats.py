@@ -8,7 +8,7 @@ import click
 from kernel_cache.errors import printable
 from kernel_cache.store.catalog.remote_upkeep import remote_stats
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.stats import EVENTS
+from kernel_cache.store.stats import EVENTS, OF_A_RUNTIME, TIMES_OF_A_RUNTIME
 from kernel_cache.units import format_duration, format_size
 
 from .choosing import remote_catalogs, remote_option
@@ -82,6 +82,11 @@ def _rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield event.replace("_", " "), f"{report[event]:,}"
     yield "time building", format_duration(report["build_seconds"])
     yield "time saved", format_duration(report["saved_seconds"])
+    for runtime, did in report["runtimes"].items():
+        counts = _parts({counter: did[counter] for counter in OF_A_RUNTIME})
+        unkept = f" ({format_duration(did['not_kept_seconds'])} not kept)" if did["not_kept_seconds"] else ""
+        if counts:
+            yield runtime, counts + unkept
 
 
 def _remote_metrics(report: Mapping[str, Any]) -> list[_Metric]:
@@ -102,7 +107,15 @@ def _metrics(report: Mapping[str, Any]) -> list[_Metric]:
         *((f"{event}_total", meaning, report[event]) for event, meaning in EVENTS.items()),
         ("build_seconds_total", "Time spent building.", report["build_seconds"]),
         ("saved_seconds_total", "Build time that hits saved, less what they took.", report["saved_seconds"]),
+        *_runtime_metrics(report["runtimes"]),
     ]
+
+
+def _runtime_metrics(runtimes: Mapping[str, Mapping[str, float]]) -> Iterator[_Metric]:
+    meanings = OF_A_RUNTIME | {f"{time}_seconds": meaning for time, meaning in TIMES_OF_A_RUNTIME.items()}
+    for name, meaning in meanings.items():
+        values = {f',runtime="{runtime}"': did[name] for runtime, did in runtimes.items()}
+        yield f"runtime_{name}_total", meaning, values or None
 
 
 def _prometheus_lines(catalog: str, report: Mapping[str, Any], metrics: list[_Metric]) -> Iterator[str]:
@@ -111,7 +124,7 @@ def _prometheus_lines(catalog: str, report: Mapping[str, Any], metrics: list[_Me
         if value is not None:
             yield f"# HELP kcache_{name} {meaning}"
             # A hit that is slower than its compile makes the time saved go down, which no counter may do.
-            is_counter = name.endswith("_total") and name != "saved_seconds_total"
+            is_counter = name.endswith("_total") and not name.endswith("saved_seconds_total")
             yield f"# TYPE kcache_{name} {'counter' if is_counter else 'gauge'}"
             for labels, number in value.items() if isinstance(value, dict) else [("", value)]:
                 yield f'kcache_{name}{{{catalog}="{path}"{labels}}} {number}'

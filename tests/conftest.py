@@ -119,7 +119,12 @@ def kcache(root, tmp_path, monkeypatch):
     monkeypatch.setenv("KCACHE_DIR", str(root))
 
     def invoke(*arguments, status=0):
-        result = CliRunner().invoke(script.load(), list(map(str, arguments)), catch_exceptions=False)
+        if "exec" in arguments and "--help" not in arguments:  # it takes over its process's signals, and ends it
+            command = [os.path.join(os.path.dirname(sys.executable), "kcache"), *map(str, arguments)]
+            result = subprocess.run(command, capture_output=True, text=True)
+            result.exit_code, result.output = result.returncode, result.stdout + result.stderr
+        else:
+            result = CliRunner().invoke(script.load(), list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result
 

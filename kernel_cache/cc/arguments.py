@@ -17,6 +17,8 @@ _QUESTION = (
     r"-(E|MM?|v|V|###|fsyntax-only|dump\w+|print-.*|dryrun)|-Wl,(.*,)?(-v|--version|--verbose)(,.*)?"
     r"|--(version|help.*|verbose|dryrun|preprocess|print-.*|generate-(nonsystem-)?dependencies)"
 )
+# These questions are answered while it compiles.
+_ASKS_IN_PASSING = r"-v|--verbose|-Wl,.*"
 _STOPS_BEFORE_LINKING = r"-[cS]|--?(compile|cubin|ptx|fatbin|dc|device-c)"
 _DEVICE_CODE_ONLY = r"--?(cubin|ptx|fatbin)"
 _ASKS_FOR_A_DEPFILE = r"-MM?D|--generate-(nonsystem-)?dependencies-with-compile"
@@ -90,6 +92,15 @@ class Arguments:
         if self.output in ("-", os.devnull):
             return "its output is not a file"
         return None if self.inputs else "it names no source or object file"
+
+    def what_is_compiled(self) -> str | None:
+        """Return the name of the first input, or None if the command makes no code."""
+        questions = [word for word in self.words if re.fullmatch(_QUESTION, word)]
+        if self.output == os.devnull or not all(re.fullmatch(_ASKS_IN_PASSING, word) for word in questions):
+            return None
+        if self.inputs:
+            return os.path.basename(self.inputs[0])
+        return "the standard input" if "-" in self.words or "/dev/stdin" in self.words else None
 
     def without_outputs(self) -> list[str]:
         """Return the words less those that name the output or ask for a depfile."""

@@ -12,12 +12,12 @@ from kernel_cache.errors import KernelCacheError, MissError, UncacheableError
 from kernel_cache.log import LOG_VARIABLE, logger
 
 
-def run_cached(command_line: list[str], runtime: str, environment: dict[bytes, bytes], started: float) -> int | None:
-    """Return the compiler's status, or None if it has not run and there is no hit, so that it must run by itself."""
+def run_cached(command_line: list[str], runtime: str, environment: dict[bytes, bytes], started: float) -> int | str:
+    """Return the compiler's status. If it has not run and there is no hit, return why it must run by itself."""
     notes = Notes()
     with open_cache(notes) as cache:
         if cache.is_off():
-            return None
+            return "the cache is disabled"
         look = None
         try:
             look = Look(command_line, cache, notes)
@@ -32,17 +32,18 @@ def run_cached(command_line: list[str], runtime: str, environment: dict[bytes, b
             return 0
         except MissError:
             raise
-        except UncacheableError as reason:
+        except UncacheableError as error:
+            reason = str(error)
             if LOG_VARIABLE in os.environ:  # not a warning: a configure script takes any word on stderr for a failure
                 logger().info("kcache: %s: is not cached, because %s", look and look.invocation.name, reason)
         except KernelCacheError as error:
+            reason = str(error)
             if look is None or not look.invocation.status:
                 cache.report(error, "the command is not cached")
-        except OSError:
-            pass  # if an output cannot be written, the compiler is about to say so in its own words
+        except OSError as error:
+            reason = str(error)  # if an output cannot be written, the compiler is about to say so in its own words
         if look is None or look.invocation.status is None:
-            cache.count_passing()
-            return None
+            return reason
         return look.invocation.status
 
 

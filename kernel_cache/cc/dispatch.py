@@ -61,18 +61,23 @@ def dispatch(command_line: list[str], environment: dict[bytes, bytes], started: 
 
 def _serve(command: Command, command_line: list[str], environment: dict[bytes, bytes], started: float) -> int | None:
     """Return the command's status, or None if the compiler is still to run."""
-    if command.why_not_cached():
-        with suppress(ImportError, OSError, KernelCacheError):
-            from kernel_cache.store.passing import count_passing  # noqa: PLC0415 (see the top of this file)
+    outcome = command.why_not_cached() or _run_cached(command, command_line, environment, started)
+    if isinstance(outcome, int):
+        return outcome
+    with suppress(ImportError, OSError, KernelCacheError):
+        from kernel_cache.store.passing import count_passing  # noqa: PLC0415 (see the top of this file)
 
-            count_passing()
-        return None
+        count_passing(command.runtime, command.arguments.what_is_compiled(), outcome)
+    return None
+
+
+def _run_cached(command: Command, line: list[str], environment: dict[bytes, bytes], started: float) -> int | str:
     try:
         from kernel_cache.cc.cached import run_cached  # noqa: PLC0415 (see the top of this file)
     except ImportError as error:
         _complain(f"nothing is cached, because {error} in {sys.executable}, which does not heed PYTHONPATH here")
-        return None
-    return run_cached(command_line, command.runtime, environment, started)
+        return str(error)
+    return run_cached(line, command.runtime, environment, started)
 
 
 def _complain(message: str) -> None:

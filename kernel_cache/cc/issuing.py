@@ -13,9 +13,9 @@ from kernel_cache.cc.outputs import Restoration
 from kernel_cache.compiler.dependencies import loader_cache
 from kernel_cache.compiler.hashes import COARSEST_TICK_NS
 from kernel_cache.pack.pack import KernelPack
+from kernel_cache.runtime_names import RUN_VARIABLE
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.outcomes import DIRECTORY, LAYER
-from kernel_cache.store.run_log import RUN_VARIABLE
 from kernel_cache.store.settings import DEFAULT_MAX_SIZE
 from kernel_cache.store.state_folder import STATE_FOLDER
 

@@ -1,11 +1,9 @@
 """The start of `kcache-cc`, which repeats a command's last hit if it can, and else loads the rest."""
 
-import posix
-import sys
 import time
 
 from kernel_cache.cc.receipt import repeat_hit
-from kernel_cache.inheritance import inherited_environment, signal
+from kernel_cache.inheritance import end, inherited_environment, signal
 
 TYPE_CHECKING = False  # type checkers go by the name
 if TYPE_CHECKING:
@@ -32,19 +30,3 @@ def main(command_line: list[str]) -> "NoReturn":
         end(dispatch(command_line, environment, started))
     except KeyboardInterrupt:
         end(-signal.SIGINT)
-
-
-def end(status: int) -> "NoReturn":
-    """End as a compiler of this status did, since Make tells a signal from a failure. Python's clean-up is skipped."""
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None:
-            try:
-                stream.flush()
-            except OSError:
-                continue
-    if status < 0:
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        posix.kill(posix.getpid(), -status)
-    posix._exit(status)  # noqa: SLF001 (it is `os._exit`, which is public)

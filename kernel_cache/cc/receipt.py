@@ -14,6 +14,7 @@ import time
 from kernel_cache.cc import answers
 from kernel_cache.cc.restore import show, write_output
 from kernel_cache.store.counters_file import CountersFile
+from kernel_cache.store.runtime_counts import counter_of, runtimes_file
 from kernel_cache.store.state_folder import RECEIPTS_FOLDER
 
 TYPE_CHECKING = False  # type checkers go by the name
@@ -118,11 +119,11 @@ def _count(
     """Count the hit, and mark the entry as used, as the look would have. A hit needs no successful write."""
     run_folder = environment.get(b"KCACHE_RUN_COUNTS", b"").decode(errors="surrogateescape")
     saved_ms = build_ms - round((time.monotonic() - started) * 1000)
-    for folder in filter(None, (directory, run_folder)):
-        try:
-            CountersFile(folder).update({f"hits.{tier}": 1, "saved_ms": saved_ms}, {})
-        except OSError:
-            continue
+    try:
+        CountersFile(directory).update({f"hits.{tier}": 1, "saved_ms": saved_ms}, {})
+        runtimes_file(directory).update({counter_of(runtime, "hits"): 1, counter_of(runtime, "saved_ms"): saved_ms}, {})
+    except OSError:
+        pass
     if run_folder:
         from kernel_cache.store.run_log import HIT, USE, RunLog  # noqa: PLC0415 (only `kcache exec` keeps a log)
 

@@ -1,7 +1,12 @@
-"""What the OpenCL device, its compiler and its adapter share: a device's identity, and a program from source."""
+"""What the OpenCL device, its compiler and its adapter share: a device's identity, and making a program."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
 from typing import Any
+
+from kernel_cache.runtime_names import GATE_VARIABLE, SERVED_FOLDER
 
 __all__ = ["SPIRV", "SUFFIX", "VARIABLES", "bare_program", "describe_device", "identify_device"]
 
@@ -29,6 +34,17 @@ def identify_device(device: Any) -> dict[str, str]:
 
 def describe_device(identity: Mapping[str, str]) -> str:
     return f"{identity['device']} ({identity['platform']} {identity['driver']})"
+
+
+def program_of_binaries(context: Any, devices: Sequence[Any], binaries: Sequence[bytes]) -> Any:
+    """PoCL unpacks a binary into its own cache, so the gate gets a copy by which to tell that from a compile."""
+    import pyopencl  # noqa: PLC0415 (optional)
+
+    if gate := os.environ.get(GATE_VARIABLE):
+        for binary in binaries:
+            with suppress(OSError), open(f"{gate}/{SERVED_FOLDER}/{sha256(binary).hexdigest()}", "xb") as copy:
+                copy.write(binary)
+    return pyopencl.Program(context, devices, binaries)
 
 
 def bare_program(context: Any, source: bytes) -> Any:

@@ -9,7 +9,7 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from glob import glob
 from hashlib import file_digest
@@ -36,6 +36,7 @@ class _Compile:
     hash: bytes
     given: Mapping[str, Any]  # what the hash was made of
     missed: KernelKey | None = None
+    end_unkept: Callable[[], None] | None = None
 
 
 _latest = threading.local()  # each thread's last `compile`, and its `hash`
@@ -69,7 +70,9 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
         try:
             ours = self._key(key)
         except UncacheableError as reason:
-            self._programs.uncacheable(_LABEL, str(reason))
+            build = self._programs.uncacheable(_LABEL, str(reason))
+            if call is not None:
+                call.end_unkept = build.end
             raise KeyError(key) from None
         # The program's own `get` is a mere question. `Program.compile` is native, so its caller's frame is watched.
         is_compile = key is getattr(_latest, "hash", None)
@@ -87,6 +90,8 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
         elif not isinstance(value, (bytes, bytearray, memoryview)):
             raise TypeError(f"a value is bytes or an ObjectCode, not {type(value).__name__}")
         call = _compile_of(key)
+        if call is not None and call.end_unkept is not None:
+            call.end_unkept()
         missed = call.missed if call else None
         with suppress(UncacheableError):
             ours = self._key(key)

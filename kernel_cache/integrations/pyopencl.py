@@ -9,7 +9,15 @@ from typing import Any
 import pyopencl as cl
 
 from kernel_cache import KernelCache, KernelKey, KernelPack, RuntimeCache, UncacheableError, included_files
-from kernel_cache.hardware.opencl import SPIRV, SUFFIX, VARIABLES, bare_program, describe_device, identify_device
+from kernel_cache.hardware.opencl import (
+    SPIRV,
+    SUFFIX,
+    VARIABLES,
+    bare_program,
+    describe_device,
+    identify_device,
+    program_of_binaries,
+)
 
 # A folder on the include path, or else quoted text, which is left as it is.
 _INCLUDE_OPTION = r"""(?<!\S)-I\s*(?:"[^"]*"|[^\s"']+)|("[^"]*"|'[^']*')"""
@@ -50,7 +58,7 @@ def build_program(
         return key, programs.cache.get_or_build(key, build)
 
     def from_binaries(found: Sequence[tuple[KernelKey, KernelPack]]) -> Any:
-        return cl.Program(context, devices, [pack.binary for _, pack in found]).build(options, devices)
+        return program_of_binaries(context, devices, [pack.binary for _, pack in found]).build(options, devices)
 
     try:
         fields = _fields(context, text, options)
@@ -61,8 +69,9 @@ def build_program(
             programs.cache.invalidate(key, pack)
         return from_binaries([pack_for(device, fields) for device in devices])
     except UncacheableError as reason:
-        programs.uncacheable(label, str(reason))
-    return from_source(devices, os.urandom(16).hex())
+        build = programs.uncacheable(label, str(reason))
+    with build:
+        return from_source(devices, os.urandom(16).hex())
 
 
 def _fields(context: Any, text: bytes, options: str | Sequence[str] | None) -> dict[str, Any]:

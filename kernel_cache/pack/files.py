@@ -159,8 +159,13 @@ def read_toml(path: str) -> dict[str, Any]:
 
 def temporary_parent(last_resort: str | None = None) -> str:
     """Return a folder in which files can be written, and if possible run or loaded as libraries."""
+    return temporary_parents(last_resort)[0]
+
+
+def temporary_parents(last_resort: str | None = None) -> list[str]:
+    """Return all such folders, the best first."""
     folders = [os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm", last_resort]
     writable = [os.path.abspath(folder) for folder in folders if folder and os.access(folder, os.W_OK | os.X_OK)]
     if not writable:
         raise OSError(errno.EROFS, "there is no temporary directory that can be written; set TMPDIR to one")
-    return min(writable, key=lambda folder: os.statvfs(folder).f_flag & os.ST_NOEXEC)
+    return sorted(dict.fromkeys(writable), key=lambda folder: os.statvfs(folder).f_flag & os.ST_NOEXEC)

@@ -182,11 +182,13 @@ class KernelCache(Closing):
         from kernel_cache.store.stats import COUNTERS, gather_stats
 
         self.flush()
-        report = gather_stats(self.tiers.local.directory, self.tiers.settings.refreshed(), self.tiers.counters.totals())
+        counters, settings = self.tiers.counters, self.tiers.settings.refreshed()
+        report = gather_stats(self.tiers.local.directory, settings, counters.totals(), counters.totals_of_runtimes())
         if zero:
             self.tiers.require_writable()
             with self._as_error(), suppress(FileNotFoundError):
-                self.tiers.counters.flush(dict.fromkeys(COUNTERS, 0))
+                counters.flush(dict.fromkeys(COUNTERS, 0))
+                counters.zero_runtimes()
         return report
 
     def prune(

@@ -10,10 +10,11 @@ from kernel_cache.errors import KernelCacheError
 from kernel_cache.pack.jsonio import quick_parser
 from kernel_cache.pack.names import RECORD_SUFFIX
 from kernel_cache.pack.pack import KernelPack
+from kernel_cache.runtime_names import RUN_VARIABLE
 from kernel_cache.store.cache import KernelCache
 from kernel_cache.store.clock import attempts
 from kernel_cache.store.key import KernelKey
-from kernel_cache.store.run_log import RUN_VARIABLE, USE, RunLog
+from kernel_cache.store.run_log import USE, RunLog
 from kernel_cache.store.run_report import read_events
 from kernel_cache.store.settings import Settings
 
@@ -50,9 +51,6 @@ class CommandCache(KernelCache):
 
     def report(self, error: KernelCacheError, outcome: str) -> None:
         self.tiers.trouble.report(error, outcome)
-
-    def count_passing(self) -> None:
-        self.tiers.counters.add("passed_through")
 
     def count_cost_of_hit(self, seconds: float, runtime: str) -> None:
         self.tiers.counters.count_cost_of_hit(seconds, runtime)

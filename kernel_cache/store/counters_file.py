@@ -12,17 +12,17 @@ import time
 
 from kernel_cache.store.state_folder import STATE_FOLDER, share_like
 
-_MAX_BYTES = 16384
+_MAX_BYTES = 32768
 _LOCK_WAIT_SECONDS, _LOCK_PAUSE_SECONDS = 0.25, 0.0002
 
 
 class CountersFile:
     """Reads and updates the file, under a lock that is held for a few calls."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, name: str = "tally.json") -> None:
         self._directory = directory
         self._folder = f"{directory}/{STATE_FOLDER}"
-        self._path = f"{self._folder}/tally.json"
+        self._path = f"{self._folder}/{name}"
 
     def read(self) -> dict[str, int]:
         try:
@@ -91,8 +91,12 @@ def _parse(raw: bytes) -> dict[str, int]:
             before, name, after = pair.split('"')
             colon, number = after.split(":")
             totals[name] = int(number)
-            if (before + colon).strip() or not name.replace(".", "_").isidentifier() or abs(totals[name]) >> 62:
+            if (before + colon).strip() or not _is_plain(name) or abs(totals[name]) >> 62:
                 return {}
     except ValueError:
         return {}
     return totals if text[0] + text[-1] == "{}" else {}
+
+
+def _is_plain(name: str) -> bool:
+    return f"_{name}".replace(".", "_").replace("-", "_").isidentifier()

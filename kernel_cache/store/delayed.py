@@ -1,4 +1,4 @@
-"""Doing a write a few seconds after a hit has made it due, so that a process that never ends still does it."""
+"""Doing a write a little while after a hit has made it due, so that a process that never ends still does it."""
 
 import os
 import threading
@@ -6,7 +6,6 @@ import time
 import weakref
 from collections.abc import Callable
 
-DELAY_SECONDS = 5.0
 _LOOK_SECONDS = 0.1
 
 _all: "weakref.WeakSet[Delayed]" = weakref.WeakSet()
@@ -18,7 +17,8 @@ class Delayed:
     That moment lets a run of inserts, each of which schedules and cancels, share one thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self.due: tuple[float, Callable[[], object]] | None = None
         self._has_thread = threading.Lock()
         _all.add(self)
@@ -26,7 +26,7 @@ class Delayed:
     def schedule(self, action: Callable[[], object]) -> None:
         """Whoever does the action's work sooner calls `cancel`."""
         if self.due is None:
-            self.due = (time.monotonic() + DELAY_SECONDS, action)
+            self.due = (time.monotonic() + self._seconds, action)
             if self._has_thread.acquire(blocking=False):
                 try:
                     threading.Thread(target=self._wait, name="kcache-publish", daemon=True).start()

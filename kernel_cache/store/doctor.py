@@ -7,12 +7,11 @@ from typing import Any
 
 from kernel_cache.errors import KernelCacheError, describe, suggestion
 from kernel_cache.log import LOG_VARIABLE
-from kernel_cache.runtime_names import PRESENCE_VARIABLE, RUNTIMES_VARIABLE
+from kernel_cache.runtime_names import GATE_VARIABLE, RUN_VARIABLE, RUNTIMES_VARIABLE
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.eviction import limits_of
 from kernel_cache.store.local.probe import Health
 from kernel_cache.store.remotes.connection import Connection
-from kernel_cache.store.run_log import RUN_VARIABLE
 from kernel_cache.store.settings import PARSERS, SETTINGS_FILE, Settings
 from kernel_cache.store.trees.open import open_tree
 
@@ -23,7 +22,7 @@ _VARIABLES = (
     RUNTIMES_VARIABLE,
     *(f"KCACHE_{name.upper()}" for name in PARSERS),
 )
-_SET_BY_KCACHE = (PRESENCE_VARIABLE, RUN_VARIABLE, "KCACHE_INSIDE_BUILD")
+_SET_BY_KCACHE = (GATE_VARIABLE, RUN_VARIABLE, "KCACHE_INSIDE_BUILD")
 
 
 def find_problems(settings: Settings, health: Health) -> Iterator[str]:

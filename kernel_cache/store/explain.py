@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kernel_cache.store.remote_chain import RemoteChain
     from kernel_cache.store.remote_store import RemoteStore
 
-_LONGEST_SHOWN = 40
+_LONGEST_SHOWN = 64
 _MOST_COMPARED = 500
 _MOST_IN_A_MESSAGE = 3
 _NOTHING = object()
@@ -60,11 +60,10 @@ class Explainer:
         return self.compare(name, label, fields)
 
     def compare(self, name: str, label: str, fields: Mapping[str, Any]) -> Explanation:
-        others = {
-            other: _plainest_differences(then, fields)
-            for other, then in self.requests_with_label(label)
-            if other != name
-        }
+        requests = {other: then for other, then in self.requests_with_label(label) if other != name}
+        # All of torch's graphs have one label, and another graph with the same settings would explain nothing.
+        of_one_source = {other: then for other, then in requests.items() if _have_one_source(then, fields)}
+        others = {other: _plainest_differences(then, fields) for other, then in (of_one_source or requests).items()}
         return nearest(name, others, f"no other entry has the label {label!r}")
 
     def why_unusable(self, name: str, digest: str) -> str | None:
@@ -130,6 +129,8 @@ def nearest(name: str, candidates: Mapping[str, list[str]], otherwise: str) -> E
 
 def differences(then: Any, now: Any, path: str = "") -> list[str]:
     """Each field that differs, as `arch: sm_80 -> sm_90`. 1, 1.0 and true all differ, as they do in a key."""
+    if isinstance(then, str) and then == now:  # most fields are, and to spell them is slow
+        return []
     if then is _NOTHING and isinstance(now, dict):
         then = {}
     if now is _NOTHING and isinstance(then, dict):
@@ -150,6 +151,12 @@ def _plainest_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> li
     """A runtime's own hash says only that something changed, so its details speak for it where both keys have them."""
     in_details = differences(then[DETAILS], now[DETAILS]) if DETAILS in then and DETAILS in now else []
     return in_details or differences({**then, DETAILS: None}, {**now, DETAILS: None})
+
+
+def _have_one_source(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    details = [each.get(DETAILS) for each in (then, now)]
+    sources = [each["source"] for each in details if isinstance(each, dict) and "source" in each]
+    return len(sources) == 2 and sources[0] == sources[1]
 
 
 def _list_change(then: Any, now: Any) -> str:

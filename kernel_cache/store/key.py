@@ -1,7 +1,7 @@
 """KernelKey: the hash of everything that goes into a build."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 from math import isfinite
 from typing import Any
@@ -16,12 +16,15 @@ DETAILS = "$details"
 _MAX_LABEL_BYTES = 160
 _LONGEST_RECORDED_TEXT = 4096
 
+Details = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
+
 
 class KernelKey:
     """Identifies a build by a label and its fields: the source, flags, compiler and target.
 
     Fields are None, bool, int, float, str, bytes, and lists, tuples and mappings of those. The `runtime`
     that asks, and `details` that say in plain terms what an opaque field stands for, are no part of the hash.
+    Details may be a function, which a hit does not call.
     """
 
     __slots__ = ("_details", "_digest", "_fields", "_label", "_name", "_runtime")
@@ -32,7 +35,7 @@ class KernelKey:
         fields: Mapping[str, Any],
         *,
         runtime: str | None = None,
-        details: Mapping[str, Any] | None = None,
+        details: Details | None = None,
     ) -> None:
         if len(check_stem(label).encode(errors="surrogatepass")) > _MAX_LABEL_BYTES:
             raise ArgumentError(f"{brief(label)} is too long for a key's label: at most {_MAX_LABEL_BYTES} bytes")
@@ -47,7 +50,7 @@ class KernelKey:
         self._name = f"{label}_{self._digest[:32]}"
         self._fields: dict[str, Any] = _snapshot(fields)
         self._runtime = runtime
-        self._details = details and _snapshot(details)
+        self._details = details if callable(details) else _snapshot(details)
 
     @property
     def label(self) -> str:
@@ -75,7 +78,8 @@ class KernelKey:
 
     def recorded_fields(self) -> dict[str, Any]:
         """Return the fields as JSON, with the details, as an entry's `.info` has them."""
-        fields: dict[str, Any] = as_json(self._fields | ({DETAILS: self._details} if self._details else {}))
+        details = _snapshot(self._details()) if callable(self._details) else self._details
+        fields: dict[str, Any] = as_json(self._fields | ({DETAILS: details} if details else {}))
         return fields
 
     def __eq__(self, other: object) -> bool:

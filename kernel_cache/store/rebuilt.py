@@ -7,7 +7,7 @@ from xxhash import xxh3_128_hexdigest
 
 from kernel_cache.pack.canonical import encode
 from kernel_cache.pack.pack import KernelPack, meaning_of
-from kernel_cache.store.run_log import RUN_VARIABLE
+from kernel_cache.runtime_names import RUN_VARIABLE
 from kernel_cache.store.settings import Settings
 
 

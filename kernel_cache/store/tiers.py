@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from kernel_cache.errors import KernelCacheError, MissError, UntrustedError, printable
 from kernel_cache.forks import cached_property
@@ -227,13 +227,16 @@ class Tiers:
             if not self.settings.disable and not os.path.exists(path_on_disk(layer)):
                 self.trouble.report(KernelCacheError(f"{layer}: there is no such layer"), "going on without it")
         if self.settings.no_compile:
-            self.counters.count_refusal(subject, runtime)
-            source = self.settings.sources.get("no_compile", "")
-            setting = source if source.startswith("KCACHE") else "no_compile"
             if self.settings.recache:
-                raise MissError(f"{subject}: recache asks to compile it again, and {setting} forbids that")
-            absence = f"{subject}: is not in the cache at {self.settings.directory}"
-            raise MissError(f"{absence}, and {setting} forbids compiling it{why()}")
+                self.refuse(subject, runtime, f"{subject}: recache asks for it again")
+            self.refuse(subject, runtime, f"{subject}: is not in the cache at {self.settings.directory}", why)
+
+    def refuse(self, subject: str, runtime: str | None, situation: str, why: Callable[[], str] = str) -> NoReturn:
+        """Count a compile that `no_compile` forbids, and raise MissError."""
+        self.counters.count_refusal(subject, runtime)
+        source = self.settings.sources.get("no_compile", "")
+        setting = source if source.startswith("KCACHE") else "no_compile"
+        raise MissError(f"{situation}, and {setting} forbids compiling it{why()}")
 
     def require_compiling_key(self, key: KernelKey) -> None:
         self.require_compiling(key.name, key.runtime, partial(self._why_missing, Query(key)))

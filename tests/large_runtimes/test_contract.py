@@ -144,7 +144,7 @@ for hook in hooks.values():
 assert all(inspect.getattr_static(patch.owner, patch.name) is patch.stock for _, patch in patches)
 
 def run_without(feature, patch):
-    os.environ[run_log.RUN_VARIABLE] = tempfile.mkdtemp()
+    os.environ["KCACHE_RUN_COUNTS"] = tempfile.mkdtemp()
     if patch:
         setattr(patch.owner, patch.name, None)
     for hook in hooks.values():

@@ -95,7 +95,9 @@ def files_in(folder):
     return sorted(
         path
         for path in paths
-        if not path.startswith(("CACHEDIR.TAG", ".kcache/CACHEDIR.TAG", ".kcache/tally", ".kcache/hashes"))
+        if not path.startswith(
+            ("CACHEDIR.TAG", ".kcache/CACHEDIR.TAG", ".kcache/tally", ".kcache/runtimes", ".kcache/hashes")
+        )
     )
 
 

@@ -75,7 +75,7 @@ _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
 _SET_MODE_FILTER, _KEEP_SPECULATION, _NEW_LISTENER, _WAIT_KILLABLE, _RESTART = 1, 4, 8, 32, 64
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _CONTINUE = _SYNC_WAKE_UP = 1
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
+_SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 4, 36, 38
 _NOTIFICATION = struct.Struct("=QI4xiI8x48s")  # its id, the thread, the call's number, the machine, the arguments
 _NO_NOTIFICATION = bytes(_NOTIFICATION.size)
 _ARGUMENTS = struct.Struct("=6Q")
@@ -162,6 +162,11 @@ def adopt_orphans() -> None:
 
 def signal_when_parent_ends(number: int) -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, number)
+
+
+def leave_no_core() -> None:
+    """Have Linux dump no core of this process, which a limit of 0 cannot do where cores go to a program."""
+    _prctl(_SET_DUMPABLE, 0)
 
 
 def _names_by_number(calls: "Mapping[str, tuple[int, int | None]]") -> dict[int, str]:

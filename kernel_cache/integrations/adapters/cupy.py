@@ -58,7 +58,7 @@ def _load(_original: Any, name: str) -> bytes | None:
     try:
         key = _key(name, call.given)
     except UncacheableError as reason:
-        _cache.uncacheable(_label(call.given), str(reason))
+        _compiling.at_end(_cache.uncacheable(_label(call.given), str(reason)).end)
         return None
     pack = _cache.get(key, building_in=_compiling)
     if pack is None:

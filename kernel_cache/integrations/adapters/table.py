@@ -6,23 +6,48 @@ A row's adapter is the file or the folder of its name. A folder has one file for
 
 
 class Row:
-    """One runtime. `features` gives the modules that each feature patches.
+    """One runtime, which a program imports as `package`. `features` gives the modules that each feature patches.
 
     A version below `oldest` keeps its own cache. Above `tested_up_to`, each feature runs if its patches fit. An adapter
     that `sets_variables` has a function `variables(folder)`, which `kcache exec` calls for programs that lack kcache.
+
+    A runtime with no features has no adapter, and is only watched: it compiles in the functions of `builds_in`.
+
+    Under the gate, `cache_variables` move a runtime's own cache to an empty `{folder}`; `{present}` is the user's
+    value. A file there that fits one of the `outputs` shows a compile, even of native code or of another version.
     """
 
     def __init__(
         self,
-        features: dict[str, list[str]],
+        package: str | None,
+        features: dict[str, list[str]] | None = None,
+        *,
         oldest: str | None = None,
         tested_up_to: str | None = None,
         sets_variables: bool = False,
+        builds_in: tuple[str, ...] = (),
+        cache_variables: dict[str, str] | None = None,
+        outputs: tuple[str, ...] = (),
     ) -> None:
-        self.features = features
+        self.package = package
+        self.features = features or {}
         self.oldest = oldest
         self.tested_up_to = tested_up_to
         self.sets_variables = sets_variables
+        self.builds_in = builds_in
+        self.cache_variables = cache_variables or {}
+        self.outputs = outputs
+
+    @property
+    def modules(self) -> list[str]:
+        """The modules that kcache patches or watches."""
+        patched = [module for of_feature in self.features.values() for module in of_feature]
+        return patched + [function.partition(":")[0] for function in self.builds_in]
+
+    @property
+    def why_not_cached(self) -> str:
+        """The reason for a compile that the runtime has made by itself."""
+        return "it has run its compiler without kcache-cc" if self.features else "kcache has no adapter for it"
 
 
 _CODECACHE = "torch._inductor.codecache"
@@ -40,12 +65,96 @@ _TORCH = {
 }
 _TRITON = {name: ["triton"] for name in ("kernels", "modules", "autotune", "hashes")} | {"inductor": [_HEURISTICS]}
 
-RUNTIMES = {
-    "cupy": Row({"kernels": ["cupy.cuda.compiler"]}, oldest="14.1", tested_up_to="14.3"),
-    "deepgemm": Row({"compiles": ["deep_gemm", "vllm.third_party.deep_gemm"]}, sets_variables=True),
-    "flashinfer": Row({"compiles": ["flashinfer.jit.cpp_ext"]}, sets_variables=True),
-    "jax": Row({"programs": ["jax._src.compiler"]}, oldest="0.6", tested_up_to="0.12"),
-    "numba": Row({"functions": ["numba"]}, oldest="0.61", tested_up_to="0.68"),
-    "torch": Row(_TORCH, oldest="2.11", tested_up_to="2.16"),
-    "triton": Row(_TRITON, oldest="3.2", tested_up_to="3.9"),
+_CACHED = {
+    "cupy": Row("cupy", {"kernels": ["cupy.cuda.compiler"]}, oldest="14.1", tested_up_to="14.3"),
+    "deepgemm": Row(
+        "deep_gemm",
+        {"compiles": ["deep_gemm", "vllm.third_party.deep_gemm"]},
+        sets_variables=True,
+        # SGLang sets the first from the second.
+        cache_variables={"DG_JIT_CACHE_DIR": "{folder}", "SGLANG_DG_CACHE_DIR": "{folder}"},
+        outputs=("*.cubin",),
+    ),
+    "flashinfer": Row(
+        "flashinfer",
+        {"compiles": ["flashinfer.jit.cpp_ext"]},
+        sets_variables=True,
+        cache_variables={"FLASHINFER_WORKSPACE_BASE": "{folder}"},
+        outputs=("*.o",),
+    ),
+    "jax": Row("jax", {"programs": ["jax._src.compiler"]}, oldest="0.6", tested_up_to="0.12"),
+    "numba": Row("numba", {"functions": ["numba"]}, oldest="0.61", tested_up_to="0.68"),
+    "torch": Row("torch", _TORCH, oldest="2.11", tested_up_to="2.16"),
+    "triton": Row("triton", _TRITON, oldest="3.2", tested_up_to="3.9"),
 }
+
+_WATCHED = {
+    # `cute.compile` keeps nothing, so no output would show it.
+    "cute_dsl": Row(
+        "cutlass",
+        builds_in=("cutlass.base_dsl.compiler:Compiler.compile",),
+        cache_variables={"CUTE_DSL_CACHE_DIR": "{folder}"},
+    ),
+    # Triton compiles its kernels. Its own work is the search for their best configuration.
+    "helion": Row(
+        "helion",
+        builds_in=("helion.autotuner.base_search:BaseSearch.autotune",),
+        cache_variables={"HELION_CACHE_DIR": "{folder}"},
+        outputs=("*.best_config",),
+    ),
+    "numba_cuda": Row(
+        "numba_cuda",
+        builds_in=("numba.cuda.cudadrv.nvvm:compile_ir",),
+        cache_variables={"NUMBA_CACHE_DIR": "{folder}"},
+    ),
+    "pocl": Row(None, cache_variables={"POCL_CACHE_DIR": "{folder}"}, outputs=("*.so",)),
+    "pyopencl": Row("pyopencl", builds_in=("pyopencl:Program.build",)),
+    "pytensor": Row(
+        "pytensor",
+        builds_in=("pytensor.link.c.cmodule:GCC_compiler.compile_str",),
+        cache_variables={"PYTENSOR_FLAGS": '{present},base_compiledir="{folder}",compiledir="{folder}/c"'},
+        outputs=("*.so",),
+    ),
+    "sglang": Row(
+        "sglang",
+        builds_in=("sglang.kernels.jit.utils.compile.ninja:build",),
+        cache_variables={"SGLANG_JIT_CACHE_DIR": "{folder}/jit", "SGLANG_CUTE_AOT_CACHE_DIR": "{folder}/cute"},
+        outputs=("*.so",),
+    ),
+    # It compiles in native code, which is asked at every launch. This function runs once for each new kernel.
+    "taichi": Row(
+        "taichi",
+        builds_in=("taichi.lang.kernel_impl:_get_tree_and_ctx",),
+        cache_variables={"TI_OFFLINE_CACHE_FILE_PATH": "{folder}"},
+        outputs=("*.tic",),
+    ),
+    "tilelang": Row(
+        "tilelang",
+        builds_in=("tilelang.jit.kernel:JITKernel._compile_and_create_adapter",),
+        cache_variables={"TILELANG_CACHE_DIR": "{folder}"},
+        outputs=("*.cubin", "*.so"),
+    ),
+    "tinygrad": Row(
+        "tinygrad",
+        builds_in=("tinygrad.device:Compiler.compile_cached",),
+        cache_variables={"CACHEDB": "{folder}/cache.db"},
+    ),
+    # torch compiles some of its own operators, such as `special.zeta`, when they are first used on a GPU.
+    "torch_jiterator": Row(None, cache_variables={"PYTORCH_KERNEL_CACHE_PATH": "{folder}"}, outputs=("*",)),
+    "tvm_ffi": Row(
+        "tvm_ffi",
+        builds_in=("tvm_ffi.cpp.extension:build_ninja",),
+        cache_variables={"TVM_FFI_CACHE_DIR": "{folder}"},
+        outputs=("libtorch_c_dlpack_addon*.so",),
+    ),
+    # It compiles through torch, but asks torch for nothing while its own folder has the model.
+    "vllm": Row("vllm", cache_variables={"VLLM_CACHE_ROOT": "{folder}"}),
+    "warp": Row(
+        "warp",
+        builds_in=("warp._src.build:build_cpu", "warp._src.build:build_cuda"),
+        cache_variables={"WARP_CACHE_PATH": "{folder}"},
+        outputs=("*.cubin", "*.o", "*.ptx"),
+    ),
+}
+
+RUNTIMES = _CACHED | _WATCHED

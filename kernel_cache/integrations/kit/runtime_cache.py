@@ -19,10 +19,11 @@ from kernel_cache.pack.binary.symbols import functions_of
 from kernel_cache.pack.names import is_file_name, is_suffix
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.cache import KernelCache
-from kernel_cache.store.key import KernelKey
+from kernel_cache.store.key import Details, KernelKey
 from kernel_cache.store.query import Query
 from kernel_cache.store.reservation import Reservation
 from kernel_cache.store.settings import PARSERS
+from kernel_cache.store.unkept import UnkeptBuild
 
 _VARIABLES = ("KCACHE_DIR", "XDG_CACHE_HOME", *(f"KCACHE_{name.upper()}" for name in PARSERS))
 _BINARY_SUFFIXES = (".cubin", ".hsaco", ".zebin", ".spv", ".so")
@@ -49,7 +50,7 @@ class RuntimeCache:
     def cache(self) -> KernelCache:
         return self._given or default_cache()
 
-    def key(self, name: str, fields: Mapping[str, Any], details: Mapping[str, Any] | None = None) -> KernelKey:
+    def key(self, name: str, fields: Mapping[str, Any], details: Details | None = None) -> KernelKey:
         """Return a key whose label is as much of the runtime's name for a kernel as a file's name can hold."""
         return KernelKey(_label_for(name), fields, runtime=self.runtime, details=details)
 
@@ -83,7 +84,6 @@ class RuntimeCache:
                     if not earlier.is_held:
                         self._building.pop(slot, None)
                 self._building[threading.get_ident(), key] = reservation
-        cache.tiers.counters.flush_run()  # compile workers are often killed, and not asked to leave
         return pack
 
     def is_reserving(self) -> bool:
@@ -128,12 +128,17 @@ class RuntimeCache:
             reservation.skip()
         self._count_build(key, None)
 
-    def uncacheable(self, name: str, reason: str) -> None:
+    def uncacheable(self, name: str, reason: str) -> UnkeptBuild:
         """Count and warn of a build that can have no key, before it starts. Under `no_compile`, raise MissError."""
         tiers = self.cache.tiers
         tiers.count_miss(name, "uncacheable", self.runtime)
         tiers.require_compiling(name, self.runtime)
         tiers.trouble.warn_once((name, reason), f"{name}: is not cached, because {reason}")
+        return tiers.counters.count_uncacheable(self.runtime, name, reason, is_a_miss=True)
+
+    def never_kept(self, name: str, reason: str) -> UnkeptBuild:
+        """Count a build that the manual leaves to each node, before it starts. It is no miss, so nothing fails."""
+        return self.cache.tiers.counters.count_uncacheable(self.runtime, name, reason, is_a_miss=False)
 
     def report(self, error: Exception, outcome: str) -> None:
         """Count trouble, and warn of it once, with what happens instead. In strict mode, raise it."""

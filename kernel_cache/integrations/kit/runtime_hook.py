@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from kernel_cache.errors import KernelCacheError, printable
 from kernel_cache.integrations.kit.patch import Call, Patch, by_name, function_at, locate
+from kernel_cache.integrations.kit.unhooked import Unhooked
 from kernel_cache.integrations.kit.versions import numbers_of, version_of
 from kernel_cache.log import logger
-from kernel_cache.store.run_log import UNHOOKED, RunLog
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -20,7 +20,7 @@ class RuntimeHook:
     """The patches of one feature of the package `runtime`. On any surprise they all step aside, with one warning.
 
     `oldest` and `newest` are each a major and a minor number. `builds_in` names the functions through which all of the
-    feature's builds pass, as `module:function`. If it has stepped aside, the gate fails only once one is called.
+    feature's builds pass, as `module:function`. Once it has stepped aside, each call of one counts as a compile.
     """
 
     def __init__(
@@ -39,11 +39,11 @@ class RuntimeHook:
         self.patches: list[Patch] = []
         self._newest = newest
         self._feature = feature
-        self._builds_in = None if builds_in is None else tuple(builds_in)
+        self.builds_in = None if builds_in is None else tuple(builds_in)
         # By module. One that has only a function of `builds_in` has no step.
         self._steps: dict[str, list[Callable[[Any], object]]] = {each.partition(":")[0]: [] for each in builds_in or ()}
         self._modules: dict[str, ModuleType] = {}  # those that it was applied to
-        self._logged: set[str] = set()
+        self._unhooked: dict[str, Unhooked] = {}  # by reason
 
     @property
     def is_newer_than_tested(self) -> bool:
@@ -98,7 +98,7 @@ class RuntimeHook:
         self._check_version()
         self._try(hook, module)
         if self.why_off is not None:
-            self._log_unseen(self.why_off)
+            self._unhooked_for(self.why_off).doubt()
 
     def replace(self, owner: Any, name: str, parameters: str | None, replacement: Callable[..., Any]) -> None:
         """Replace a function or method that has just these parameters, separated by spaces; with None, any.
@@ -122,13 +122,13 @@ class RuntimeHook:
     def step_aside(self, error: Exception) -> None:
         """Undo the patches for good. A build may be under way, so the gate fails."""
         self._turn_off(_reason_for(error), self._feature)
-        if self._builds_in != ():
-            self._log_unseen(str(self.why_off))
+        if self.builds_in != ():
+            self._unhooked_for(str(self.why_off)).doubt()
 
     def note_unseen(self, reason: str) -> None:
-        """Say that a build goes round the feature, so that the gate fails."""
+        """Say that a build goes round the feature, so that the gate fails. Under `no_compile`, raise MissError."""
         _warn_once(f"kcache: {self.runtime} keeps its own cache: {reason}")
-        self._log_unseen(reason)
+        self._unhooked_for(reason).begin_build()
 
     @staticmethod
     def caller(is_wanted: Callable[[FrameType], bool]) -> FrameType | None:
@@ -164,6 +164,9 @@ class RuntimeHook:
                 if call.has_failed or isinstance(error, KernelCacheError):
                     raise
                 self.step_aside(error)
+            # The functions that are watched from now on may have been entered already.
+            if self.builds_in != () and not call.results:
+                self._unhooked_for(str(self.why_off)).refuse_if_forbidden()
         return call.results[-1] if call.results else call()
 
     def _turn_off(self, reason: str, feature: str | None) -> None:
@@ -171,32 +174,25 @@ class RuntimeHook:
             return
         self.why_off = f"{feature}: {reason}" if feature else reason
         self.undo()
-        outcome = "is cached without one feature" if feature and self._builds_in == () else "keeps its own cache"
+        outcome = "is cached without one feature" if feature and self.builds_in == () else "keeps its own cache"
         _warn_once(f"kcache: {self.runtime} {outcome}: {self.why_off}")
-        if self._builds_in is None:
-            self._log_unseen(self.why_off)
+        if self.builds_in is None:
+            self._unhooked_for(self.why_off).doubt()
         for name in self._modules:
             self._watch_builds(name)
 
     def _watch_builds(self, module: str) -> None:
         """A runtime that is imported and compiles nothing has hidden nothing."""
-
-        def notice(call: Call) -> Any:
-            self._log_unseen(str(self.why_off))
-            return call()
-
-        for target in self._builds_in or ():
-            if target.startswith(f"{module}:") and RunLog.of_this_job():
+        unhooked = self._unhooked_for(str(self.why_off))
+        for target in self.builds_in or ():
+            if target.startswith(f"{module}:"):
                 try:
-                    Patch(*locate(self._modules[module], target.partition(":")[2]), notice, self.runtime)
+                    unhooked.watch(self._modules[module], target.partition(":")[2])
                 except LookupError:
-                    self._log_unseen(str(self.why_off))  # so nothing will tell whether it compiles
+                    unhooked.doubt()
 
-    def _log_unseen(self, reason: str) -> None:
-        log = RunLog.of_this_job()
-        if log is not None and reason not in self._logged:
-            self._logged.add(reason)
-            log.add(UNHOOKED, self.runtime, reason)
+    def _unhooked_for(self, reason: str) -> Unhooked:
+        return self._unhooked.setdefault(reason, Unhooked(self.runtime, reason))
 
 
 def _reason_for(error: Exception) -> str:

@@ -7,7 +7,7 @@ import os
 import sys
 
 from kernel_cache.integrations.adapters.table import RUNTIMES
-from kernel_cache.runtime_names import PRESENCE_VARIABLE, RUNTIMES_VARIABLE
+from kernel_cache.runtime_names import GATE_VARIABLE, PRESENCE_FILE, RUN_VARIABLE, RUNTIMES_VARIABLE
 
 TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
 if TYPE_CHECKING:
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_MOVABLE = {row.package for row in RUNTIMES.values() if row.cache_variables}
 # For each module that is waited for, the runtimes whose adapters need it.
 _awaited: dict[str, set[str]] = {}
+# The runtimes that are chosen. The gate waits for the others too, but only to watch them.
+_chosen: set[str] = set()
 
 
 def activate(runtimes: "str | Iterable[str] | None" = None) -> None:
@@ -55,9 +58,9 @@ def hook_chosen() -> None:
     chosen = split_names(os.environ.get(RUNTIMES_VARIABLE, ""))
     if mistake := why_unknown(chosen):
         sys.stderr.write(f"kcache: {RUNTIMES_VARIABLE}: {mistake}\n")
-    if presence := os.environ.get(PRESENCE_VARIABLE):
+    if run_folder := os.environ.get(RUN_VARIABLE):
         try:  # noqa: SIM105 (`contextlib` is slow to import)
-            os.close(os.open(presence, os.O_WRONLY | os.O_CREAT))
+            os.close(os.open(f"{run_folder}/{PRESENCE_FILE}", os.O_WRONLY | os.O_CREAT))
         except OSError:
             pass  # the job has outlived `kcache exec`
     # A build changes its folder, and so may the program.
@@ -67,21 +70,37 @@ def hook_chosen() -> None:
             os.environ[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(part)) for part in parts if part)
     for runtime in sorted(chosen.intersection(RUNTIMES)):
         hook_runtime(runtime)
+    if GATE_VARIABLE in os.environ:
+        _keep_caches_empty(None)
+        for runtime in sorted(RUNTIMES.keys() - _chosen):
+            _await(runtime, is_news=False)
 
 
 def hook_runtime(runtime: str) -> None:
     """Hook one runtime in this process alone: now if it is imported, and else when it is."""
+    is_news = runtime not in _chosen
+    _chosen.add(runtime)
+    _await(runtime, is_news)
+
+
+def _await(runtime: str, is_news: bool) -> None:
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     row = RUNTIMES[runtime]
-    modules = [module for of_feature in row.features.values() for module in of_feature]
-    if row.oldest is not None:
-        modules.append(runtime)  # an old version may have none of the others
-    for module in modules:
-        if runtime not in _awaited.setdefault(module, set()):
-            _awaited[module].add(runtime)
+    modules = row.modules
+    if row.package is not None and (row.oldest is not None or row.builds_in):
+        modules.append(row.package)  # another version may have none of the others
+    for module in dict.fromkeys(modules):
+        if is_news or runtime not in _awaited.get(module, ()):
+            _awaited.setdefault(module, set()).add(runtime)
             if sys.modules.get(module) is not None:
                 _hook(runtime, module, sys.modules[module])
+
+
+def _keep_caches_empty(package: str | None) -> None:
+    from kernel_cache.integrations.start.own_caches import keep_caches_empty  # noqa: PLC0415 (see the top of this file)
+
+    keep_caches_empty(package)
 
 
 def _fetch_ahead() -> None:
@@ -98,15 +117,20 @@ def _fetch_ahead() -> None:
 
 def _hook(runtime: str, name: str, module: "ModuleType") -> None:
     try:
-        from kernel_cache.integrations.start.features import apply_features  # noqa: PLC0415 (see the top of this file)
+        from kernel_cache.integrations.start import features  # noqa: PLC0415 (see the top of this file)
 
-        apply_features(runtime, name, module)
+        if runtime not in _chosen:
+            features.watch_left_out(runtime, name, module, lambda: runtime not in _chosen)
+        elif RUNTIMES[runtime].features:
+            features.apply_features(runtime, name, module)
+        else:
+            features.watch_builds(runtime, name, module)
     except Exception as error:  # the program's import must not fail
         sys.stderr.write(f"kcache: {runtime} keeps its own cache, because its adapter cannot be imported: {error}\n")
         from kernel_cache.store.run_log import UNHOOKED, RunLog  # noqa: PLC0415 (see the top of this file)
 
         if log := RunLog.of_this_job():
-            log.add(UNHOOKED, runtime, f"its adapter cannot be imported: {error}")
+            log.add(UNHOOKED, runtime, "", reason=f"its adapter cannot be imported: {error}")
 
 
 class _Finder:
@@ -115,12 +139,16 @@ class _Finder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if path is None and any(module.partition(".")[0] == name for module in list(_awaited)):
             _fetch_ahead()
+        # A runtime reads its variables in one of its imports, and the program may have set them just before.
+        if (package := name.partition(".")[0]) in _MOVABLE and GATE_VARIABLE in os.environ:
+            _keep_caches_empty(package)
         if name not in _awaited:
             return None
         # Only the later ones, since an earlier one may be asking us in the same way.
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
-                if hasattr(spec.loader, "exec_module"):
+                # A finder that redirects an import, as numba-cuda's does, may have asked us already.
+                if hasattr(spec.loader, "exec_module") and not isinstance(spec.loader, _Loader):
                     spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None

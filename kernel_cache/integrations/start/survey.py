@@ -1,43 +1,94 @@
-"""Which runtimes are installed, and what kcache can hook in each. `kcache doctor` runs this as a program of its own.
+"""Which runtimes are installed, and what kcache can hook in each, for `kcache doctor`.
 
-Only importing a runtime can tell, which is slow and leaves much behind.
+Their files tell the version. Only an import tells whether each patch fits, which is slow and leaves much behind, so
+for that this runs as a program of its own.
 """
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
-from importlib import import_module
-from importlib.util import find_spec
+from importlib import import_module, metadata
+from importlib.util import cache_from_source, find_spec
+from pathlib import Path
 from typing import Any
 
-from kernel_cache.integrations.adapters.table import RUNTIMES
+from kernel_cache.integrations.adapters.table import RUNTIMES, Row
+from kernel_cache.integrations.kit.versions import numbers_of
 from kernel_cache.integrations.start.activation import hook_runtime, split_names
 from kernel_cache.integrations.start.features import hook_of
 from kernel_cache.runtime_names import RUNTIMES_VARIABLE
 
 
-def survey_runtimes() -> list[dict[str, Any]]:
-    """Return each installed runtime's name and version, what is `hooked`, any `problem`, and whether it `is_on`."""
+def survey_runtimes(*, may_import: bool) -> list[dict[str, Any]]:
+    """Return the facts about each installed runtime that `kcache doctor --json` prints."""
     chosen, found = split_names(os.environ.get(RUNTIMES_VARIABLE, "")), []
     for runtime, row in RUNTIMES.items():
-        package = next(iter(row.features.values()))[0].partition(".")[0]
-        if find_spec(package) is None:
+        spec = find_spec(row.package) if row.package else None
+        if spec is None or spec.origin is None:  # a folder with no code in it only has the name
             continue
-        variables = os.environ | {RUNTIMES_VARIABLE: "none", "KCACHE_LOG": "error"}
-        command = [sys.executable, "-P", "-m", __name__, runtime, package]
-        result = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
-        last_words = (result.stderr.strip().splitlines() or ["it cannot be imported"])[-1]
-        facts = {"version": None, "hooked": None, "problem": last_words, "is_newer_than_tested": False}
-        if result.returncode == 0:
-            facts = json.loads(result.stdout.splitlines()[-1])
-        found.append({"name": runtime, **facts, "is_on": runtime in chosen})
+        folder = Path(spec.origin).parent
+        facts = _by_version(row, _version_in(folder, runtime))
+        if may_import and row.features:
+            facts |= _by_importing(runtime)
+        bytecode = {"has_bytecode": _has_bytecode(row, folder), "folder": str(folder)}
+        found.append({"name": runtime, **facts, "is_on": runtime in chosen, **bytecode})
     return found
 
 
-def _try_hooks(runtime: str, package: str) -> dict[str, Any]:
+def note_on_bytecode(runtimes: list[dict[str, Any]]) -> str | None:
+    """The command covers the folders that they are installed in, since what they import lacks bytecode too."""
+    lacking = [each for each in runtimes if not each["has_bytecode"]]
+    if not lacking:
+        return None
+    folders = dict.fromkeys(os.path.dirname(each["folder"]) for each in lacking)
+    command = shlex.join([sys.executable, "-m", "compileall", "-qq", "-j0", *folders])
+    names = ", ".join(each["name"] for each in lacking)
+    return f"there is no bytecode for {names}, so a new node spends seconds compiling Python files; run: {command}"
+
+
+def _by_version(row: Row, version: str | None) -> dict[str, Any]:
+    facts = {"version": version, "hooked": ", ".join(row.features) or None, "problem": None}
+    if row.builds_in:
+        facts["problem"] = row.why_not_cached
+    if version and row.oldest and numbers_of(version) < numbers_of(row.oldest):
+        facts |= {"hooked": None, "problem": f"its version is {version}, and kcache knows {row.oldest} and later"}
+    is_newer = bool(version and row.tested_up_to and numbers_of(version) > numbers_of(row.tested_up_to))
+    return {**facts, "is_newer_than_tested": is_newer}
+
+
+def _version_in(folder: Path, runtime: str) -> str | None:
+    """A package is often published under a longer name, such as `cupy-cuda13x`, so its list of files decides."""
+    for name in (folder.name, runtime.partition("_")[0]):
+        for record in sorted(folder.parent.glob(f"*{name}*.dist-info/RECORD")):
+            with suppress(OSError):
+                if os.fsencode(f"\n{folder.name}/__init__.py,") in b"\n" + record.read_bytes():
+                    return metadata.Distribution.at(record.parent).version
+    return next((each.version for each in metadata.distributions(name=folder.name)), None)  # an editable install
+
+
+def _has_bytecode(row: Row, folder: Path) -> bool:
+    """The modules of the table stand for the rest, since a mere import of the package would not compile them all."""
+    inside = [module.split(".")[1:] for module in row.modules if module.startswith(f"{row.package}.")]
+    sources = [folder / "__init__.py", *(folder.joinpath(*parts).with_suffix(".py") for parts in inside)]
+    return all(os.path.exists(cache_from_source(source)) for source in sources if source.exists())
+
+
+def _by_importing(runtime: str) -> dict[str, Any]:
+    variables = os.environ | {RUNTIMES_VARIABLE: "none", "KCACHE_LOG": "error", "KCACHE_DISABLE": "1"}
+    command = [sys.executable, "-P", "-m", __name__, runtime]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        return {"hooked": None, "problem": (result.stderr.strip().splitlines() or ["it cannot be imported"])[-1]}
+    facts: dict[str, Any] = json.loads(result.stdout.splitlines()[-1])
+    return facts
+
+
+def _try_hooks(runtime: str) -> dict[str, Any]:
     hook_runtime(runtime)
+    package = str(RUNTIMES[runtime].package)
     version, hooks = str(getattr(import_module(package), "__version__", "")), {}
     for feature, modules in RUNTIMES[runtime].features.items():
         for module in modules:
@@ -54,4 +105,4 @@ def _try_hooks(runtime: str, package: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    sys.stdout.write(f"\n{json.dumps(_try_hooks(*sys.argv[1:]))}\n")
+    sys.stdout.write(f"\n{json.dumps(_try_hooks(sys.argv[1]))}\n")

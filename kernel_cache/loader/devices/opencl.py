@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, DeviceError, LoadError, WrongDeviceError, install_advice
-from kernel_cache.hardware.opencl import describe_device, identify_device
+from kernel_cache.hardware.opencl import describe_device, identify_device, program_of_binaries
 from kernel_cache.loader import dlpack
 from kernel_cache.loader.context import DeviceContext, Launcher
 from kernel_cache.loader.device_array import DeviceView
@@ -199,7 +199,9 @@ class OpenClContext(DeviceContext):
 
     def load_binary(self, pack: KernelPack) -> _Program:
         with _driver_errors():
-            return _Program(cl.Program(self.context, [self.device], [pack.binary]).build(devices=[self.device]))
+            return _Program(
+                program_of_binaries(self.context, [self.device], [pack.binary]).build(devices=[self.device])
+            )
 
     def unload_binary(self, handle: _Program) -> None:
         while handle.kernels:

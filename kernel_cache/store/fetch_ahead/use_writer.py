@@ -16,6 +16,7 @@ from kernel_cache.store.remotes.lease import new_token
 from kernel_cache.store.remotes.remote import LeasingRemote
 from kernel_cache.store.trouble import Trouble
 
+_DELAY_SECONDS = 5.0
 _LEASE_WAIT_SECONDS = 5.0
 _DAY_SECONDS = 86400
 
@@ -37,7 +38,7 @@ class UseWriter:
         self._noted: set[str] = set()
         self._pending: PerProcess[list[Use]] = PerProcess()
         self._writing = ProcessLock()
-        self._delayed = Delayed()
+        self._delayed = Delayed(_DELAY_SECONDS)
 
     def note(self, entry: str, record: str | None, size: int) -> None:
         if entry in self._noted or len(self._noted) >= MOST_USES or not can_travel(entry):

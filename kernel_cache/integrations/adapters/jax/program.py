@@ -53,7 +53,7 @@ class Program:
             self._is_counted = True
             verdict = self._agree("load", Vote(False, cache.may_compile()), patience=0)
             with self._joining(verdict):
-                cache.uncacheable(self._name, str(reason))
+                compiling.at_end(cache.uncacheable(self._name, str(reason)).end)
 
     def is_cached(self, jax_key: str) -> bool:
         """Say whether all the processes can load this entry. JAX asks that of a program that PGLE has optimised."""

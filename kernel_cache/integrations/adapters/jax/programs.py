@@ -47,9 +47,10 @@ def _write(original: Any) -> None:
 @HOOK.around(f"{_COMPILER}:backend_compile_and_load|backend_compile")
 def _count_what_is_not_cached(original: Any) -> Any:
     program = compiling.get()
-    if program is None or not program.note_compile():
-        cache.uncacheable("a JAX program", "JAX compiles it without asking its cache")
-    return original()
+    if program is not None and program.note_compile():
+        return original()
+    with cache.uncacheable("a JAX program", "JAX compiles it without asking its cache"):
+        return original()
 
 
 @HOOK.around(f"{_COMPILER}:compilation_cache.get_cache_key")

@@ -109,6 +109,8 @@ class FunctionCompile(Compile):
             self._flags = _flags_of(self._compiler)
         current_settings()
         if not self.is_cached:
+            if self.outer is None:  # or else its code and its time are part of its caller's
+                compiling.at_end(_cache.never_kept(self._function.__qualname__, "it has no cache=True").end)
             # Looking at its inputs notes their values, so that a change is seen by a later caller that is cached.
             if self._is_unseen():
                 self.inputs = self._find_inputs(signature, target)
@@ -288,7 +290,9 @@ class WrapperCompile(Compile):
 
 
 def refuse(numba_cache: Any, reason: str) -> None:
-    _cache.uncacheable(vars(numba_cache)["_py_func"].__qualname__, reason)
+    build = _cache.uncacheable(vars(numba_cache)["_py_func"].__qualname__, reason)
+    if compiling.get() is not None:
+        compiling.at_end(build.end)
 
 
 def _source_stamp(numba_cache: Any, path: str) -> object:

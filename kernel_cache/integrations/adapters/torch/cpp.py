@@ -35,6 +35,7 @@ _cache = RuntimeCache("torch")
 _precompilers: dict[str, Callable[[], str]] = {}
 _checked_files: set[str] = set()
 _loading_library: Scope[bool] = Scope()
+_probing: Scope[bool] = Scope()
 
 
 @HOOK.around(_LOAD)
@@ -72,7 +73,7 @@ def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None
     fields["headers"] = _headers_of(words, str(target), is_built=False)
     if any("=native" in word for word in words):
         fields["cpu"] = describe_cpu()
-    with _cache.cache.reserve(_cache.key("torch_cpp", fields)) as reservation:
+    with _cache.cache.reserve(_cache.key("torch_cpp", fields, _details(words, fields))) as reservation:
         if reservation.pack is None:
             for header in _precompilers.keys() & words:
                 _precompile(header)
@@ -86,6 +87,21 @@ def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None
                 reservation.skip()
         else:
             inductor("codecache").write_atomic(str(target), reservation.pack.binary, make_dirs=True)
+
+
+def _details(words: list[str], fields: dict[str, Any]) -> dict[str, Any]:
+    """Say what the fields stand for. Of bytes, an entry records only a hash."""
+    pairs = list(zip(words[1:], fields["command"], strict=True))
+    sources = [portable for word, portable in pairs if word.endswith(".cpp")]
+    flags = [portable for word, portable in pairs if not os.path.isfile(word)]
+    return {
+        "source": " ".join(sources).encode(),
+        "version of torch": fields["torch"][0],
+        "compiler": fields["compiler"][1].partition("Copyright")[0].strip("_ \n"),
+        "flags": flags,
+        "a header that it includes": " ".join(fields["headers"]).encode(),
+        **{name: fields[name] for name in ("cpu", "environment", "host", "python") if name in fields},
+    }
 
 
 def _headers_of(command: list[str], target: str, *, is_built: bool) -> list[str]:
@@ -143,14 +159,16 @@ def _probe(original: Any, self: Any, code: str) -> bool:
         return bool(original())
     fields = {"code": code, "flags": self.build_arch_flags(), "cpu": describe_cpu()}
     key = _cache.key("torch_probe", _toolchain(inductor("cpp_builder").get_cpp_compiler()) | fields)
-    if not _cache.may_compile():  # a probe that fails has no entry, and must not fail the job
-        return bool(_cache.get(key) or original())
-    with _cache.cache.reserve(key) as reservation:
-        if reservation.pack is not None:
+    # A probe that fails has no entry, so `no_compile` must not refuse one.
+    with _probing.enter(True):
+        if _cache.get(key, building_in=_probing if _cache.may_compile() else None) is not None:
             return True
+        started = time.monotonic()
         works = bool(original())
         if works:
-            reservation.store(_cache.pack(key.label, b"works"))
+            _cache.put(key, b"works", seconds=time.monotonic() - started)
+        else:
+            _cache.never_kept(key.label, "the compiler fails this probe of the instruction set").end(started)
         return works
 
 

@@ -24,7 +24,8 @@ from kernel_cache.errors import printable
 from kernel_cache.log import logger
 
 from . import graph_kernels
-from .keys import autograd_digest, check_own_key, graph_digest
+from .details import Details
+from .keys import autograd_additions, check_own_key, digest_of, graph_additions, nodes_of
 from .state import inductor
 
 Candidate = tuple[Any, bytes, bool]  # a graph, its pickle, and whether it is local
@@ -33,6 +34,7 @@ Keyed = tuple[str, list[str]]  # torch's key, and the lines that describe it
 # Only such a graph depends on the processor, so a fleet of GPUs shares the others whatever its CPUs are.
 _CPU_CODE = (b"cpp_fused", b"cpp_pybinding", b"CppWrapperCodeCache", b"ops.mkl")
 _MOST_VARIANTS = 64
+_MOST_DETAILS = 256
 # In a completed key, this stands between torch's part and ours.
 _COMPLETED = "_kcache_"
 # This stands in a saved graph, in the place of its script for a bug report.
@@ -61,6 +63,8 @@ _inner_compiles: Scope[list[Any]] = Scope()
 _loading_artifact: Scope[bool] = Scope()
 # By key and by thread, the variant that was last looked at. If torch goes on to compile, that one was of no use.
 _last_looked: dict[str, dict[int, KernelKey]] = {}
+# By key, the latest last. An autograd entry is saved only after its backward pass, so they outlast a compile.
+_details: dict[str, Details] = {}
 # The keys that the program itself has put in torch's folder, with `load_cache_artifacts`.
 _loaded_by_program: set[str] = set()
 
@@ -99,9 +103,10 @@ def _note_why_not_cached(original: Any) -> Any:
 @HOOK.around(f"{_COMPILE_FX}:fx_codegen_and_compile")
 def _count_what_is_not_cached(original: Any) -> Any:
     graph = _compiling.get() or _Compile()
-    if graph.why_not_cached is not None:
-        _cache.uncacheable("a torch graph", graph.why_not_cached)
-    return original()
+    if graph.why_not_cached is None:
+        return original()
+    with _cache.uncacheable("a torch graph", graph.why_not_cached):
+        return original()
 
 
 @HOOK.around(f"{_CODECACHE}:compiled_fx_graph_hash")
@@ -110,10 +115,11 @@ def _graph_key(original: Any, gm: Any, example_inputs: Any) -> Keyed:
     if key in _loaded_by_program:
         return key, lines
     try:
-        return key + _COMPLETED + graph_digest(gm, example_inputs), lines
+        additions = graph_additions(gm, example_inputs)
     except UncacheableError as reason:
         (_compiling.get() or _Compile()).why_not_cached = str(reason)
         return key, lines
+    return _completed(key, lines, gm, example_inputs, additions)
 
 
 @HOOK.around(f"{_AUTOGRAD}:autograd_cache_key")
@@ -123,11 +129,20 @@ def _autograd_key(original: Any, example_inputs: Any, config: Any, mod: Any = No
     if key in _loaded_by_program:
         return key, lines
     try:
-        digest = autograd_digest(mod or gm, example_inputs, config.decompositions, _inner_compiles.get())
+        additions = autograd_additions(mod or gm, example_inputs, config.decompositions, _inner_compiles.get())
     except UncacheableError as reason:
         logger().info("kcache: a torch graph is traced on each node, because %s", printable(str(reason)))
         return key, lines
-    return key + _COMPLETED + digest, lines
+    return _completed(key, lines, mod or gm, example_inputs, additions)
+
+
+def _completed(key: str, lines: list[str], graph: Any, inputs: Any, additions: dict[str, Any]) -> Keyed:
+    key += _COMPLETED + digest_of(additions)
+    _details.pop(key, None)
+    _details[key] = Details(lines, nodes_of(graph), inputs, additions)
+    for old in list(_details)[:-_MOST_DETAILS]:
+        _details.pop(old, None)
+    return key, lines
 
 
 @HOOK.around(f"{_CODECACHE}:FxGraphCachePickler.__init__")
@@ -253,7 +268,9 @@ def _target() -> str:
 
 
 def _variant(kind: str, key: str, number: int) -> KernelKey:
-    return _cache.key(f"torch_{kind}", {"the graph, its inputs or torch's settings": key, "variant": number})
+    fields = {"the graph, its inputs or torch's settings": key, "variant": number}
+    details = _details.get(key)
+    return _cache.key(f"torch_{kind}", fields, None if details is None else partial(details.of_variant, number))
 
 
 def _instruction_set() -> str:

@@ -3,7 +3,7 @@
 An AOTAutograd entry skips the tracing of Python code, so it is shared only for a graph in which there is nothing to
 trace but torch itself. Any other graph is traced on each node, and shared from the FX graph down.
 
-Both `_digest` functions return a digest to add to torch's key, or raise UncacheableError.
+Both `_additions` functions return what to add to torch's key, by name, or raise UncacheableError.
 """
 
 import operator
@@ -34,7 +34,7 @@ _NATIVE_FUNCTIONS = r"torch(\._C(\.\w+)?)?|_operator|math|builtins"
 _DEVICE_KERNELS = r"CPU|CUDA|XPU|MPS|MTIA|HPU|PrivateUse1|Meta"
 # These notes on a node say where it came from, and differ from run to run.
 _NOTES_OF_ORIGIN = ("seq_nr", "creation_timestamp")
-# What the digests leave to torch's own keys.
+# What the additions leave to torch's own keys.
 _IN_EACH_KEY = {"gm", "example_inputs", "fx_kwargs", "inductor_config", "system_info", "torch_version"}
 _IN_EACH_KEY |= {"cuda_matmul_settings", "deterministic_algorithms_settings", "user_defined_triton_source"}
 _IN_AUTOGRADS_KEY = {"aot_config", "autograd_config", "grad_enabled"}
@@ -50,8 +50,8 @@ def check_own_key(original: Any, self: Any) -> None:
         raise LookupError(f"its key no longer holds {min(missing)}")
 
 
-def autograd_digest(graph: Any, inputs: Sequence[Any], decompositions: Any, inner_compile: Any) -> str:
-    """Return the digest for the graph that Dynamo made."""
+def autograd_additions(graph: Any, inputs: Sequence[Any], decompositions: Any, inner_compile: Any) -> dict[str, Any]:
+    """Return them for the graph that Dynamo made."""
     _require_plain_graph(graph, inputs)
     if torch._functorch.config.force_autograd_cache:
         raise UncacheableError("its compiler may not be Inductor")
@@ -69,14 +69,14 @@ def autograd_digest(graph: Any, inputs: Sequence[Any], decompositions: Any, inne
         "einsum": [torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy],
         "inputs": [_autograd_state(each) for each in inputs if isinstance(each, torch.Tensor)],
     }
-    return _digest(tracing, _describe_nodes(graph, inputs), additions.replaced, _settings(graph, inputs))
+    return {"tracing": tracing, **_common_additions(graph, inputs, additions)}
 
 
-def graph_digest(graph: Any, inputs: Sequence[Any]) -> str:
-    """Return the digest for a graph that Inductor is given."""
+def graph_additions(graph: Any, inputs: Sequence[Any]) -> dict[str, Any]:
+    """Return them for a graph that Inductor is given."""
     operators = {name: each for each in _arguments_in(graph) if (name := operator_name(each))}
     additions = Additions(operators)
-    additions.search("the graph", [node.target for node in _nodes_of(graph)])
+    additions.search("the graph", [node.target for node in nodes_of(graph)])
     additions.search_modules(_OF_INDUCTOR)
     context = torch._guards.TracingContext.try_get()
     facts = {
@@ -84,9 +84,21 @@ def graph_digest(graph: Any, inputs: Sequence[Any]) -> str:
         "rank": _rank() if any("c10d" in name for name in operators) else None,
         # A backward graph may overwrite the saved tensors that nothing else holds.
         "donated": context and context.fw_metadata and context.fw_metadata.bw_donated_idxs,
-        "triton kernels": [_tuning_of(node) for node in _nodes_of(graph) if "kernel_idx" in node.kwargs],
+        "triton kernels": [_tuning_of(node) for node in nodes_of(graph) if "kernel_idx" in node.kwargs],
     }
-    return _digest(facts, _describe_nodes(graph, inputs), additions.replaced, _settings(graph, inputs))
+    return {"graph": facts, **_common_additions(graph, inputs, additions)}
+
+
+def digest_of(additions: Mapping[str, Any]) -> str:
+    return sha256(repr(tuple(additions.values())).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _common_additions(graph: Any, inputs: Sequence[Any], additions: Additions) -> dict[str, Any]:
+    return {
+        "the layout of its tensors": _describe_nodes(graph, inputs),
+        "patches to torch": additions.replaced,
+        "process": _settings(graph, inputs),
+    }
 
 
 def _may_change_tracing(namespace: str, name: str, dispatch_key: str) -> bool:
@@ -147,7 +159,7 @@ def _describe_nodes(graph: Any, inputs: Sequence[Any]) -> list[object]:
     """torch's key holds a graph's text, and of its inputs neither their offsets nor which of them share memory."""
     described: list[object] = []
     values = list(inputs)
-    for node in _nodes_of(graph):
+    for node in nodes_of(graph):
         notes = {name: note for name, note in node.meta.items() if _is_a_number_note(name, note)}
         described.append([sorted(notes.items()), node.meta.get("custom")])
         # Only the program knows what any other operator gives.
@@ -245,7 +257,7 @@ def _settings(graph: Any, inputs: Sequence[Any]) -> dict[str, object]:
     for module in ("torch._dynamo.config", "torch._functorch.config", "torch.fx.experimental._config"):
         settings[module] = _switches_of(sys.modules[module])
 
-    made = [node.meta.get("val", node.meta.get("example_value")) for node in _nodes_of(graph)]
+    made = [node.meta.get("val", node.meta.get("example_value")) for node in nodes_of(graph)]
     devices = {each.device for each in _leaves([inputs, made]) if isinstance(each, torch.Tensor)}
     if any(device.type == "cpu" for device in devices):
         settings["threads"] = torch.get_num_threads() if _has_threads_in_code() else None
@@ -280,7 +292,7 @@ def _is_own_operator(name: str | None) -> bool:
     return name is not None and name.partition("::")[0] in OWN_OPERATORS
 
 
-def _nodes_of(graph: Any) -> Iterator[Any]:
+def nodes_of(graph: Any) -> Iterator[Any]:
     for module in graph.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
@@ -288,7 +300,7 @@ def _nodes_of(graph: Any) -> Iterator[Any]:
 
 def _arguments_in(graph: Any) -> Iterator[Any]:
     """An operator is a node's target, or the argument of one that wraps it."""
-    for node in _nodes_of(graph):
+    for node in nodes_of(graph):
         yield from _leaves([node.target, node.args, node.kwargs])
 
 
@@ -302,7 +314,3 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(item)
     else:
         yield value
-
-
-def _digest(*parts: object) -> str:
-    return sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:32]

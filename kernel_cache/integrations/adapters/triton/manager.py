@@ -9,8 +9,9 @@ Triton's hashes were made for one machine, and leave out much. The modules besid
 import json
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
         self._file_keys: dict[str, KernelKey] = {}
         # The name of a kernel that has no key, and why. It is counted once it is compiled, as a mere question is not.
         self._uncounted: tuple[str, str] | None = None
+        self._end_unkept: Callable[[], None] = lambda: None
         self._for_inductor: InductorsFolder | None = None
         self._started = time.monotonic()
 
@@ -86,6 +88,7 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
         return unpacked
 
     def put_group(self, filename: str, group: Mapping[str, str]) -> None:
+        self._end_unkept()
         key = self._group_key
         files = self._read(key, group)
         if files is None:
@@ -113,7 +116,7 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         if self._uncounted is not None:
             uncounted, self._uncounted = self._uncounted, None
-            self._cache.uncacheable(*uncounted)
+            self._end_unkept = partial(self._cache.uncacheable(*uncounted).end, self._started)
         files = {filename: data if isinstance(data, bytes) else str(data).encode()}
         if self._is_compiling:
             # Two kernels with one hash of Triton's must not write over each other's files.
@@ -161,7 +164,7 @@ class CacheManager(stock.CacheManager):  # type: ignore[misc]
             key = self._file_key(filename)
         except UncacheableError as error:
             with suppress(MissError):  # `no_compile` does not forbid such files, and this one is made already
-                self._cache.uncacheable(_label(filename), str(error))
+                self._cache.uncacheable(_label(filename), str(error)).end(self._started)
         else:
             self._store(key, filename, files)
 
