@@ -12,7 +12,7 @@ BESIDE_TORCH := $(abspath $(VENV))/beside-torch
 GPU := $(if $(HAS_TORCH),$(BESIDE_TORCH),$(RUNTIMES))
 SEEDS ?= 12
 
-.PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-runtimes test-versions lint bench stress kernel_meta clean
+.PHONY: demo test test-gpu test-lowest test-mindspore test-nfs test-runtimes test-versions test-watched lint bench stress kernel_meta clean
 
 demo: $(VENV)/.installed
 	@PATH="$(BIN):$$PATH" sh fixtures/demo.sh
@@ -36,6 +36,14 @@ test-runtimes: $(RUNTIMES)/.installed
 # Outside CI, since it installs each runtime twice. The newest JAX needs a Python 3.12 or 3.13 on PATH.
 test-versions: $(VENV)/.installed-dev
 	"$(BIN)/python" tests/each_version.py $(VERSIONS)
+
+# Outside CI: the runtimes with no adapter that `test-runtimes` lacks, since they pin versions of their own. It needs nvcc.
+test-watched: export WATCHED = cute_dsl numba_cuda pytensor tilelang
+test-watched: $(VENV)/.installed-dev
+	"$(BIN)/uv" venv --quiet --allow-existing --python "$(BIN)/python" "$(VENV)/watched"
+	"$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(VENV)/watched" --editable . hypothesis pytest pytest-xdist \
+		"numba-cuda[cu13]" nvidia-cutlass-dsl pytensor tilelang
+	"$(VENV)/watched/bin/python" -m pytest -n auto tests/large_runtimes/test_watched.py $(PYTEST_ARGS)
 
 # Apart from the others, in an environment of its own, since MindSpore is large.
 test-mindspore: $(MINDSPORE)/.installed

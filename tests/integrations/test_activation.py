@@ -103,9 +103,35 @@ class _DiskKernelCacheBackend:
     write_all(tmp_path / "site", files)
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    lines = {line.split()[0]: line for line in kcache("doctor").stdout.splitlines() if line}
+    lines = {line.split()[0]: line for line in kcache("doctor", "--import").stdout.splitlines() if line}
     assert lines["cupy"].endswith("under kcache exec: kernels (newer than tested)")
     assert lines["triton"].endswith("under kcache exec: kernels, modules, autotune, hashes")
+
+
+def test_doctor_imports_no_runtime_and_gives_a_command_for_missing_bytecode(tmp_path):
+    site = tmp_path / "my site"
+    files = {f"{package}/__init__.py": "raise SystemExit(9)" for package in ("cupy", "warp", "jax")}
+    for published, package, version in [
+        ("cupy_cuda12x", "cupy", "13.6"),
+        ("jax", "jax", "99.0"),
+        ("jaxtyping", "x", "1"),
+    ]:
+        files[f"{published}-{version}.dist-info/RECORD"] = f"{package}/__init__.py,,\n"
+        files[f"{published}-{version}.dist-info/METADATA"] = f"Name: {published}\nVersion: {version}\n"
+    write_all(site, files)
+    node = Node(tmp_path / "node", PYTHONPATH=site)
+
+    def survey():
+        found = json.loads(node.run_alone("-m", "kernel_cache.cli", "doctor", "--json"))
+        return {each["name"]: each for each in found["runtimes"]}, found["notes"]
+
+    runtimes, notes = survey()
+    assert (runtimes["cupy"]["version"], runtimes["cupy"]["hooked"]) == ("13.6", None)
+    assert runtimes["jax"]["hooked"] == "programs" and runtimes["jax"]["is_newer_than_tested"]
+    assert "warp keeps its own cache: kcache has no adapter for it" in notes
+    assert notes[-1].startswith("there is no bytecode for cupy, jax, ")
+    subprocess.run(notes[-1].partition("; run: ")[2], shell=True, check=True)
+    assert all(each["has_bytecode"] for each in survey()[0].values())
 
 
 @pytest.mark.parametrize(("version", "is_hooked"), [("0.9", False), ("1.0.3", True), ("1.2rc1", True), ("1.10", False)])
@@ -210,7 +236,12 @@ def test_gate_and_report(tmp_path):
     assert len(node.run("-c", swallowing, status=1, KCACHE_NO_COMPILE="1", **GATE)["triton"]["refused"]) == 1
     assert "0 builds, 1 refused" in node.stderr
     node.run("-c", "raise SystemExit(7)", status=7, **GATE)
-    assert json.loads((tmp_path / "report.json").read_text()) == {"status": 7, "compiled_nothing": True, "runtimes": {}}
+    assert json.loads((tmp_path / "report.json").read_text()) == {
+        "status": 7,
+        "compiled_nothing": True,
+        "failures": [],
+        "runtimes": {},
+    }
 
 
 def test_nested_compiles_count_once(root, tmp_path):
@@ -255,9 +286,7 @@ def test_flashinfer_gets_the_launcher_when_it_is_imported(tmp_path):
     assert printed == f"{os.path.dirname(sys.executable)}/kcache-cc --runtime=flashinfer\n"
 
 
-def test_gate_fails_if_the_jobs_python_has_no_kcache(kcache, tmp_path):
+def test_exec_says_when_the_jobs_python_has_no_kcache(kcache, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    failed = kcache("exec", "--fail-on-miss", "--", tmp_path / "bare/bin/python", "-c", "", status=1)
-    assert "--fail-on-miss: " in failed.stderr and "ran no Python that has kcache" in failed.stderr
     assert "ran no Python" in kcache("exec", "--", tmp_path / "bare/bin/python", "-c", "").stderr
-    assert "ran no Python" not in kcache("exec", "--fail-on-miss", "--", sys.executable, "-c", "").stderr
+    assert "ran no Python" not in kcache("exec", "--", sys.executable, "-c", "").stderr

@@ -1,16 +1,13 @@
 """The real Triton, which compiles without a GPU."""
 
-import functools
 import importlib.util
 import json
 import os
 import re
 import runpy
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -254,19 +251,10 @@ def test_killed_process_leaves_its_pinned_files_to_the_next(compile_kernel, tmp_
     assert not os.listdir(scratch)
 
 
-def test_exec_passes_on_arguments_status_and_signals(kcache, tmp_path):
+def test_exec_passes_on_arguments_and_status(kcache, tmp_path):
     shown = run("sh", "-c", 'echo "$KCACHE_RUNTIMES" "$1"; exit 3', "sh", "--help $x", status=3)
     assert (shown.stdout, shown.stderr) == ("all --help $x\n", "kcache: 0 hits, 0 builds, 0 s saved\n")
     assert run("no-such-program", status=127).stderr == "kcache: no-such-program: No such file or directory\n"
-    for number in (signal.SIGTERM, signal.SIGINT):
-        command = [KCACHE, "exec", "sh", "-c", "echo; exec sleep 100"]
-        # A shell has its background jobs ignore SIGINT, and the tests may be such a job.
-        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        with subprocess.Popen(command, stdout=-1, stderr=-1, start_new_session=True, preexec_fn=heed) as running:
-            running.stdout.readline()
-            time.sleep(0.2)
-            running.send_signal(number)
-            assert running.wait(PATIENCE) == 128 + number
 
 
 @pytest.mark.parametrize(

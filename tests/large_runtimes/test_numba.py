@@ -422,3 +422,11 @@ for y in (1.0, 0.0):
 @pytest.mark.parametrize("seed", seeds(in_ci=2))
 def test_differential(tmp_path, seed):
     check_seed(tmp_path, seed, KNOBS, write_program)
+
+
+def test_function_without_cache_is_counted_with_its_time_and_fails_nothing(node):
+    program = "import numba\ninner = numba.njit(lambda: 1)\n@numba.njit\ndef outer(): return inner()\nouter(), outer()"
+    only = node(KCACHE_NO_COMPILE=1)
+    (counted,) = only.run("-c", program, options=["--fail-on-miss"])["numba"]["not_kept"]
+    assert (counted["name"], counted["reason"], counted["count"]) == ("outer", "it has no cache=True", 1)
+    assert counted["seconds"] > 0 and "; not cached: numba" in only.stderr

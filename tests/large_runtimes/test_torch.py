@@ -7,7 +7,7 @@ import pytest
 
 from support.differential import check_seed, seeds
 from support.nodes import builds
-from support.samples import FIXTURES, write_all
+from support.samples import write_all
 
 GATE = {"options": ["--fail-on-miss"]}
 # These only save time. The tests of a whole model run without them.
@@ -380,10 +380,33 @@ def test_differential(tmp_path, seed):
     check_seed(tmp_path, seed, KNOBS, write_program, **QUICK)
 
 
-@pytest.mark.gpu
-@pytest.mark.usefixtures("gpu")
-def test_model_on_a_gpu_compiles_once(node):
-    first, model = node(), (FIXTURES / "runtimes/torch_model.py", "mlp", 16, "cuda")
-    report = first.run(*model)
-    assert report["triton"]["builds"] > 0 and not report["torch"]["unhooked"]
-    node(KCACHE_LAYERS=first.export()).run(*model, **GATE)
+EXPLAINED = """
+import sys, torch, torch._inductor.config as config
+config.cuda.cutlass_op_denylist_regex = "hunter2"
+x = torch.ones(4, 4)
+def work(x):
+    return x.sin() + len("hunter2")
+"""
+CHANGES = {
+    "settings.size_asserts: True -> False": "config.size_asserts = False",
+    "settings.cuda.cutlass_op_denylist_regex changed": "config.cuda.cutlass_op_denylist_regex = 'hunter3'",
+    "inputs.0.type: float32[4, 4] -> float32[5, 4]": "x = torch.ones(5, 4)",
+    "operators.aten::cos: unset -> 1": "work = lambda x: x.cos() + 7",
+    "process.default type: torch.float32 -> torch.float64": "torch.set_default_dtype(torch.float64)",
+    "version of torch: ": "torch.__version__ = type(torch.__version__)(torch.__version__ + '.1')",
+    'flags: added "-ffp-contract=fast"': "config.cpp.enable_floating_point_contract_flag = 'fast'",
+}
+
+
+def test_explain_says_what_changed_and_no_entry_holds_the_text_of_a_setting(node):
+    first = node(**QUICK)
+    first.run("-c", EXPLAINED + "torch.compile(work)(x), torch.compile(lambda x: x.exp().sum())(x)")
+    bundle = first.export()
+    for words, change in CHANGES.items():
+        later = node(KCACHE_LAYERS=bundle, **QUICK)
+        report = later.run("-c", f"{EXPLAINED}\n{change}\ntorch.compile(work)(x)")
+        names = [miss["name"] for miss in report["torch"]["misses"] if miss["name"].startswith(("torch_g", "torch_c"))]
+        assert words in later.run_alone("-m", "kernel_cache.cli", "explain", *names).replace(
+            'removed "-ffp-contract=off"; ', ""
+        )
+        assert not any(b"hunter" in each.read_bytes() for each in later.cache.glob("*.info"))

@@ -1,6 +1,6 @@
 """Real runtimes that have no adapter: the gate names each one that compiles, whatever its own cache holds.
 
-`make test-runtimes` has those of `IN_CI`. `make test-watched` has the others, each in an environment of its own.
+`make test-runtimes` has those of `IN_CI`. `make test-watched` has the others, and names them in the variable WATCHED.
 """
 
 import importlib.util

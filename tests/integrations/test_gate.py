@@ -1,0 +1,275 @@
+"""The gate passes only if a new node would compile nothing, and `stats` says what each runtime does meanwhile.
+
+The runtimes here are stand-ins, apart from Triton, PoCL and gcc. `large_runtimes/test_watched.py` has real ones.
+"""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kernel_cache import KernelCache, MissError, RuntimeCache
+
+from support.nodes import BIN, Node
+from support.processes import PATIENCE
+from support.samples import FIXTURES, write_all
+
+GATE = {"options": ["--fail-on-miss"]}
+TRITON = FIXTURES / "triton/kernels.py"
+BUILD = """from kernel_cache import KernelCache, KernelKey, KernelPack
+KernelCache().get_or_build(KernelKey("k", {}), lambda: KernelPack.create("k", b"code", ".bin"))
+"""
+# It compiles what its own folder lacks, through the function that the table names.
+WARP = {
+    "warp/__init__.py": """
+import os, pathlib
+from ._src import build
+folder = pathlib.Path(os.environ.get("WARP_CACHE_PATH") or os.path.expanduser("~/warp"))
+def launch():
+    if not (folder / "k.o").exists():
+        build.build_cpu(folder)
+""",
+    "warp/_src/__init__.py": "",
+    "warp/_src/build.py": """
+import time
+def build_cpu(folder):
+    time.sleep(0.2)
+    folder.mkdir(exist_ok=True)
+    (folder / "k.o").write_text("code")
+def build_cuda(): ...
+""",
+}
+LAUNCH = "import warp; warp.launch()"
+
+
+@pytest.fixture
+def node(tmp_path):
+    (tmp_path / "site").mkdir()
+    return Node(tmp_path / "node", PYTHONPATH=tmp_path / "site")
+
+
+def failures(node):
+    return json.loads((node.folder / "report.json").read_text())["failures"]
+
+
+def gate(node, *command, status):
+    """Run a command that need not be a Python."""
+    words = [BIN / "kcache", "exec", "--fail-on-miss", "--report", node.folder / "report.json", "--", *command]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return node.finish(subprocess.Popen(words, env=node.variables, cwd=node.folder, **pipes), status)
+
+
+def test_runtime_with_no_adapter_is_named_with_its_time(node, tmp_path):
+    write_all(tmp_path / "site", WARP)
+    assert node.run("-c", "import warp", **GATE) == {}
+    (compiled,) = node.run("-c", LAUNCH)["warp"]["not_kept"]
+    assert (compiled["reason"], compiled["count"]) == ("kcache has no adapter for it", 1) and compiled["seconds"] >= 0.2
+    assert node.stderr.startswith("kcache: 0 hits, 0 builds, 0 s saved; not cached: warp (")
+
+
+@pytest.mark.parametrize("named_by", ["default", "the caller", "a launch script", "the program"])
+def test_warm_folder_hides_nothing_and_is_left_alone(node, tmp_path, named_by):
+    write_all(tmp_path / "site", WARP)
+    warm = node.folder / "home/warp"
+    write_all(warm, {"k.o": "the user's"})
+    command = [sys.executable, "-c", LAUNCH]
+    if named_by == "the caller":
+        node.variables["WARP_CACHE_PATH"] = str(warm)
+    elif named_by == "a launch script":
+        command = ["env", f"WARP_CACHE_PATH={warm}", *command]
+    elif named_by == "the program":
+        command[-1] = f"import os; os.environ['WARP_CACHE_PATH'] = {str(warm)!r}; {LAUNCH}"
+    gate(node, *command, status=1)
+    assert failures(node) == ["warp: it compiled outside kcache: kcache has no adapter for it"]
+    assert [each.read_text() for each in warm.iterdir()] == ["the user's"]
+    assert not list((node.folder / "tmp").iterdir())
+
+
+def test_version_that_compiles_elsewhere_is_seen_by_its_outputs_or_else_doubted(node, tmp_path):
+    moved = {name.replace("_src", "core"): text.replace("_src", "core") for name, text in WARP.items()}
+    write_all(tmp_path / "site", moved | {"tinygrad/__init__.py": ""})
+    assert node.run("-c", "import warp", **GATE) == {}
+    assert node.run("-c", LAUNCH, status=1, **GATE)["warp"]["not_kept"][0]["name"] == "k.o"
+    node.run("-c", "import tinygrad", status=1, **GATE)
+    assert failures(node) == [
+        "tinygrad: its builds were not seen: kcache has no adapter for it, and cannot watch this version"
+    ]
+
+
+def test_servers_start_with_empty_folders(node):
+    names = "VLLM_CACHE_ROOT DG_JIT_CACHE_DIR FLASHINFER_WORKSPACE_BASE SGLANG_JIT_CACHE_DIR SGLANG_DG_CACHE_DIR"
+    warm = dict.fromkeys(names.split(), str(FIXTURES))
+    listing = f"import glob, os; print([glob.glob(os.environ[name] + '/*') for name in {names.split()}])"
+    node.run("-c", listing, **GATE, **warm)
+    assert node.stdout == "[[], [], [], [], []]\n"
+    node.run("-c", listing, **warm)
+    assert "triton" in node.stdout, "only the gate moves them"
+
+
+def test_sglangs_jit_is_watched(node, tmp_path):
+    packages = ["sglang", "sglang/kernels", "sglang/kernels/jit", "sglang/kernels/jit/utils"]
+    files = {f"{each}/__init__.py": "" for each in [*packages, f"{packages[-1]}/compile"]}
+    write_all(tmp_path / "site", files | {f"{packages[-1]}/compile/ninja.py": "def build(*, spec): ..."})
+    importing = "from sglang.kernels.jit.utils.compile import ninja"
+    assert node.run("-c", importing, **GATE) == {}
+    assert node.run("-c", f"{importing}; ninja.build(spec=1)", status=1, **GATE)["sglang"]["unhooked"]
+
+
+def test_compile_that_goes_round_the_launcher_fails_the_gate(node):
+    write_all(node.folder, {"a.c": "int a;"})
+    build = 'cd "$FLASHINFER_WORKSPACE_BASE" && cp "$OLDPWD/a.c" . && $FLASHINFER_CXX_LAUNCHER gcc -c a.c'
+    gate(node, "sh", "-c", build, status=1)
+    assert gate(node, "sh", "-c", build, status=0)["flashinfer"]["hits"]
+    gate(node, "sh", "-c", f"{build} && gcc -c a.c -o b.o", status=1)
+    assert failures(node) == ["flashinfer: it compiled outside kcache: it has run its compiler without kcache-cc"]
+
+
+def test_pocl_fails_the_gate_only_where_it_compiles(node, opencl):
+    source = "kernel void one(global int *x) { *x = 1; }"
+    building = f"""import pyopencl as cl
+from kernel_cache.integrations.pyopencl import build_program
+context = cl.create_some_context(interactive=False)
+program = build_program(context, {source!r})
+"""
+    node.run("-c", building)
+    assert list(node.run("-c", building, **GATE)) == ["pyopencl"], "to unpack kcache's binary is no compile"
+    launching = "queue = cl.CommandQueue(context); program.one(queue, (7,), (7,), cl.Buffer(context, 0, 4)).wait()"
+    for _ in ("cold", "warm"):
+        assert node.run("-c", building + launching, status=1, **GATE)["pocl"]["unhooked"]
+        node.run("-c", building + launching)
+
+
+def test_runtime_that_is_left_out_fails_the_gate_and_is_not_refused(node):
+    node.run(TRITON, "add", status=1, KCACHE_RUNTIMES="torch", KCACHE_NO_COMPILE="1", **GATE)
+    assert failures(node) == ["triton: it compiled outside kcache: KCACHE_RUNTIMES leaves it out"]
+    node.run(TRITON, "add")
+    choosing = f"import kernel_cache, runpy, triton; kernel_cache.activate('triton'); runpy.run_path('{TRITON}')"
+    assert node.run("-c", choosing + "['compile_kernel']('add')", KCACHE_RUNTIMES="torch", **GATE)["triton"]["hits"]
+
+
+def test_run_inside_a_run_counts_for_both(node):
+    inner = [BIN / "kcache", "exec", "--", sys.executable, "-c", BUILD]
+    assert gate(node, *inner, status=1)["kcache"]["builds"] == 1
+    assert node.stderr.count("0 hits, 1 build") == 2
+    assert gate(node, *inner, status=0)["kcache"]["hits"] == {"directory": 1}
+    assert not list((node.folder / "tmp").iterdir())
+
+
+def test_run_inside_a_run_that_is_killed_still_counts(node):
+    killing = BUILD + "import os, signal; os.kill(os.getppid(), signal.SIGKILL)"
+    assert gate(node, "sh", "-c", '"$@"; true', "sh", "kcache", "exec", sys.executable, "-c", killing, status=1)
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20, 20))",
+        "import os; os.system('rm -r $TMPDIR/*')",
+    ],
+    ids=["no room", "room for half a line", "emptied"],
+)
+def test_gate_fails_if_a_note_was_lost(node, mishap):
+    node.run("-c", f"{mishap}\n{BUILD}", status=1, **GATE)
+    assert "cannot tell what was compiled: its notes in " in failures(node)[-1]
+
+
+def test_gate_fails_if_nothing_of_the_job_has_kcache(node, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    bare = [tmp_path / "bare/bin/python", "-c", ""]
+    for command in (bare, ["env", *bare], ["kcache", "exec", "--", *bare]):
+        gate(node, *command, status=1)
+        assert "ran no Python that has kcache installed" in failures(node)[0]
+    gate(node, "env", sys.executable, "-c", "", status=0)
+
+
+def test_compile_that_kcache_cc_passes_through_fails_the_gate_and_a_question_does_not(node):
+    write_all(node.folder, {"a.c": "int a;"})
+    python = f"{sys.executable} -c '' && "
+    assert gate(node, "sh", "-c", python + "kcache-cc gcc --version && kcache-cc gcc -E a.c", status=0) == {}
+    for command, failure in {
+        "kcache-cc gcc -xc -c - <a.c": "the standard input cannot be cached, because it reads or writes a stream",
+        "kcache-cc gcc -v -c a.c": "a.c cannot be cached, because -v asks a question",
+        "KCACHE_DISABLE=1 kcache-cc gcc -c a.c": "a.c cannot be cached, because the cache is disabled",
+    }.items():
+        gate(node, "sh", "-c", command, status=1)
+        assert failures(node) == [f"kcache-cc: {failure}"]
+
+
+OLD_CUPY = {
+    "cupy/__init__.py": "__version__ = '13.6'",
+    "cupy/cuda/__init__.py": "",
+    "cupy/cuda/compiler.py": "def _compile_module_with_cache(source): print('compiling')",
+}
+SURPRISED = """import kernel_cache, types
+toy = types.SimpleNamespace(compile=lambda: print("compiling"))
+kernel_cache.RuntimeHook("toy").replace(toy, "compile", "", lambda original: 1 / 0)
+toy.compile()
+"""
+
+
+@pytest.mark.parametrize(
+    ("runtime", "program"),
+    [
+        ("cupy", "from cupy.cuda import compiler; compiler._compile_module_with_cache('')"),
+        ("warp", LAUNCH),
+        ("toy", SURPRISED),
+        ("triton", f"import runpy; runpy.run_path('{TRITON}')['compile_kernel']('add'); print('compiling')"),
+    ],
+    ids=["too old", "no adapter", "stepping aside", "a manager of its own"],
+)
+def test_runtime_that_is_not_hooked_is_refused_under_no_compile(node, tmp_path, runtime, program):
+    write_all(tmp_path / "site", OLD_CUPY | WARP)
+    pod = node.variables | {"KCACHE_RUNTIMES": "all", "KCACHE_NO_COMPILE": "1"}
+    pod["TRITON_CACHE_MANAGER"] = "triton.runtime.cache:FileCacheManager"
+    ended = subprocess.run([sys.executable, "-c", program], env=pod, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert f"MissError: {runtime}: a kernel is not cached (" in ended.stderr
+    assert KernelCache(node.cache).stats()["runtimes"][runtime]["refused"] == 1
+
+
+def test_stats_count_by_runtime_while_a_server_runs(node, tmp_path, kcache):
+    write_all(tmp_path / "site", WARP)
+    node.run(TRITON, "add")
+    serving = f"import runpy; runpy.run_path('{TRITON}')['compile_kernel']('add'); {LAUNCH}; print(flush=True); input()"
+    pod = node.variables | {"KCACHE_RUNTIMES": "all"}
+    with subprocess.Popen([sys.executable, "-c", serving], env=pod, stdin=-1, stdout=-1) as server:
+        server.stdout.readline()
+        deadline = time.monotonic() + PATIENCE
+        while not KernelCache(node.cache).stats()["runtimes"].get("warp", {}).get("not_kept_seconds"):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        server.kill()
+
+    families = text_string_to_metric_families(kcache("--dir", node.cache, "stats", "--prometheus").stdout)
+    samples = [each for family in families for each in family.samples if "runtime" in each.labels]
+    counts = {(each.labels["runtime"], each.name): each.value for each in samples if "seconds" not in each.name}
+    assert {pair: value for pair, value in counts.items() if value} == {
+        ("triton", "kcache_runtime_hits_total"): 1,
+        ("triton", "kcache_runtime_misses_total"): 1,
+        ("triton", "kcache_runtime_builds_total"): 1,
+        ("warp", "kcache_runtime_unhooked_total"): 1,
+    }
+    assert "hits 1, misses 1, builds 1" in kcache("--dir", node.cache, "stats", "--zero").stdout
+    assert not any(any(did.values()) for did in KernelCache(node.cache).stats()["runtimes"].values())
+
+
+def test_compile_with_no_key_is_counted_under_any_name_of_a_runtime(root):
+    with RuntimeCache('my "toy".é', cache := KernelCache(root)).uncacheable("k", "it reads the clock"):
+        time.sleep(0.02)
+    cache.close()
+    with pytest.raises(MissError):
+        RuntimeCache("toy", KernelCache(root, no_compile=True)).uncacheable("k", "it reads the clock")
+    counted = KernelCache(root).stats()["runtimes"]
+    assert counted["my__toy___"]["uncacheable"] == 1 and counted["my__toy___"]["not_kept_seconds"] >= 0.02
+    assert (counted["toy"]["refused"], counted["toy"]["not_kept_seconds"]) == (1, 0)
+
+
+def test_repeated_hits_of_kcache_cc_count_for_their_runtime(node):
+    write_all(node.folder, {"a.c": "int a;"})
+    gate(node, "sh", "-c", "for _ in 1 2 3 4; do kcache-cc --runtime=toy gcc -c a.c; done", status=1)
+    counted = KernelCache(node.cache).stats()["runtimes"]["toy"]
+    assert (counted["builds"], counted["hits"]) == (1, 3)
