@@ -109,13 +109,19 @@ def test_servers_start_with_empty_folders(node):
     assert "triton" in node.stdout, "only the gate moves them"
 
 
-def test_sglangs_jit_is_watched(node, tmp_path):
-    packages = ["sglang", "sglang/kernels", "sglang/kernels/jit", "sglang/kernels/jit/utils"]
-    files = {f"{each}/__init__.py": "" for each in [*packages, f"{packages[-1]}/compile"]}
-    write_all(tmp_path / "site", files | {f"{packages[-1]}/compile/ninja.py": "def build(*, spec): ..."})
-    importing = "from sglang.kernels.jit.utils.compile import ninja"
-    assert node.run("-c", importing, **GATE) == {}
-    assert node.run("-c", f"{importing}; ninja.build(spec=1)", status=1, **GATE)["sglang"]["unhooked"]
+@pytest.mark.parametrize(
+    ("module", "source", "call"),
+    [
+        ("sglang.kernels.jit.utils.compile.ninja", "def build(*, spec): ...", "build(spec=1)"),
+        ("helion.autotuner.base_search", "class BaseSearch:\n def autotune(self): ...", "BaseSearch().autotune()"),
+    ],
+)
+def test_runtimes_that_need_a_gpu_are_watched(node, tmp_path, module, source, call):
+    *packages, name = module.split(".")
+    files = {"/".join([*packages[: end + 1], "__init__.py"]): "" for end in range(len(packages))}
+    write_all(tmp_path / "site", files | {"/".join([*packages, f"{name}.py"]): source})
+    assert node.run("-c", f"import {module}", **GATE) == {}
+    assert node.run("-c", f"import {module}; {module}.{call}", status=1, **GATE)[packages[0]]["unhooked"]
 
 
 def test_compile_that_goes_round_the_launcher_fails_the_gate(node):

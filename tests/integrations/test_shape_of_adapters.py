@@ -32,7 +32,13 @@ def test_no_adapter_reads_a_frames_variables_or_searches_the_stack():
 
 def test_only_the_table_and_the_adapters_name_a_runtime():
     general = [INTEGRATIONS / "kit", INTEGRATIONS / "start/features.py", INTEGRATIONS / "start/survey.py"]
-    general += [REPOSITORY / "cli/exec.py", REPOSITORY / "cli/configure.py", PACKAGE / "runtime_names.py"]
+    general += [
+        INTEGRATIONS / "start/own_caches.py",
+        REPOSITORY / "cli/gate.py",
+        REPOSITORY / "cli/exec.py",
+        REPOSITORY / "cli/configure.py",
+        PACKAGE / "runtime_names.py",
+    ]
     assert not found(rf"(?i)\b({'|'.join(RUNTIMES)})\b", *general)
 
 
@@ -59,9 +65,17 @@ def test_manuals_table_of_versions_is_the_codes():
         r"(?m)^\| \[`(\w+)`\]\(\S+\) \| (.*?) \| (.*?) \| (.*?) \|", (REPOSITORY / "docs/runtimes.md").read_text()
     )
     in_code = [
-        (name, row.oldest or "any", row.tested_up_to or "", ", ".join(row.features)) for name, row in RUNTIMES.items()
+        (name, row.oldest or "any", row.tested_up_to or "", ", ".join(row.features))
+        for name, row in RUNTIMES.items()
+        if row.features
     ]
     assert sorted(rows) == in_code
+
+
+def test_manuals_table_of_watched_runtimes_is_the_codes():
+    section = (REPOSITORY / "docs/exec.md").read_text().partition("## Runtimes with no adapter")[2]
+    rows = {name: re.findall(r"\w+", cell) for name, cell in re.findall(r"(?m)^\| `(\w+)` \|.*?\|(.*?)\|", section)}
+    assert rows == {name: list(row.cache_variables) for name, row in RUNTIMES.items() if not row.features}
 
 
 def test_manuals_new_adapter_is_one_row_and_one_file(tmp_path):
@@ -72,7 +86,7 @@ def test_manuals_new_adapter_is_one_row_and_one_file(tmp_path):
     shutil.copy(FIXTURES / "adapter/toy.py", tmp_path / "site")
     (copy / "integrations/adapters/toy.py").write_text(adapter)
     table = copy / "integrations/adapters/table.py"
-    table.write_text(table.read_text().replace("RUNTIMES = {", f"RUNTIMES = {{{row}"))
+    table.write_text(table.read_text().replace("_CACHED = {", f"_CACHED = {{{row}"))
 
     job = ("-P", "-c", "import toy; print(toy.compile('add', 2), toy.compile('add', 3))")
     first = Node(tmp_path / "first", PYTHONPATH=tmp_path / "site")

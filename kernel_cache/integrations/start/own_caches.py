@@ -10,6 +10,8 @@ from kernel_cache.runtime_names import GATE_VARIABLE, SERVED_FOLDER
 
 TYPE_CHECKING = False  # `typing` is slow to import, and type checkers go by the name
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from kernel_cache.store.run_log import RunLog
 
 _IN_A_RUN = "own"
@@ -50,11 +52,21 @@ def note_outputs(log: "RunLog") -> None:
         for runtime, row in RUNTIMES.items():
             did = reports.get(runtime, {"hits": {}, "builds": 0, "unhooked": []})
             outputs = [path for pattern in row.outputs for path in (gate / runtime).rglob(pattern) if path.is_file()]
-            made = [path for path in outputs if not any(path.read_bytes() in binary for binary in served)]
+            made = _not_unpacked(outputs, served)
             if len(made) > sum(did["hits"].values()) + did["builds"] and not did["unhooked"]:
                 log.add(UNHOOKED, runtime, made[0].name, reason=row.why_not_cached)
     except OSError:
         log.note_loss()
+
+
+def _not_unpacked(outputs: "list[Path]", served: list[bytes]) -> "list[Path]":
+    """A compile may give the same bytes as a file of a served binary, so each such file accounts for only one."""
+    if not served:
+        return outputs
+    alike: dict[bytes, list[Path]] = {}
+    for path in outputs:
+        alike.setdefault(path.read_bytes(), []).append(path)
+    return [path for data, paths in alike.items() for path in paths[sum(binary.count(data) for binary in served) :]]
 
 
 def _variables_for(runtime: str, gate: str) -> dict[str, str]:
