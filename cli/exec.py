@@ -58,7 +58,9 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
                 variables |= cleanup.enter_context(fetching_for_commands(directory, folder))
         except OSError as error:
             status = _run(program, variables, report)
-            verdict = Verdict({}, [f"it has nowhere for its notes: {explain_os_error(error, 'TMPDIR')}"])
+            verdict = Verdict(
+                {}, [f"it has nowhere for its notes: {explain_os_error(error, 'TMPDIR')}"], has_all_notes=False
+            )
         else:
             status = _run(program, variables, report)
             if (warning := finish_log(folder, command[0], fail_on_miss)) and not fail_on_miss:

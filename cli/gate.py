@@ -4,19 +4,23 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from kernel_cache.errors import printable, without_passwords
 from kernel_cache.integrations.start.own_caches import note_outputs
 from kernel_cache.pack.files import read_start
 from kernel_cache.runtime_names import PRESENCE_FILE
 from kernel_cache.store.run_folder import with_nested
-from kernel_cache.store.run_log import UNHOOKED, RunLog
+from kernel_cache.store.run_log import RunLog
 from kernel_cache.store.run_report import by_runtime, read_events
 from kernel_cache.units import format_duration
 
 from .output import count
 
 _SHORTEST_SHOWN_SECONDS = 0.1
+# In a run's folder, this names a program in which nothing had kcache. An outer run reads it too.
+_UNSEEN_FILE = "unseen"
 
 Runtimes = Mapping[str, Mapping[str, Any]]
 
@@ -24,17 +28,22 @@ Runtimes = Mapping[str, Mapping[str, Any]]
 class Verdict:
     """What each of the `runtimes` did, and the `doubts`, which are reasons why kcache may have missed something."""
 
-    def __init__(self, runtimes: Runtimes, doubts: list[str]) -> None:
+    def __init__(self, runtimes: Runtimes, doubts: list[str], *, has_all_notes: bool) -> None:
         self.runtimes = runtimes
         self.doubts = doubts
+        self._has_all_notes = has_all_notes
 
     @classmethod
     def of_run(cls, folder: str) -> "Verdict":
         logs = [RunLog(each) for each in with_nested(folder)]
         doubts = []
-        if not all(os.path.exists(log.mark_path) for log in logs):
+        for log in logs:
+            with suppress(OSError):
+                doubts.append(_unseen(os.fsdecode(Path(log.folder, _UNSEEN_FILE).read_bytes())))
+        has_all_notes = all(os.path.exists(log.mark_path) for log in logs)
+        if not has_all_notes:
             doubts.append(f"its notes in {os.path.dirname(folder)} are not whole, as when that is full or was emptied")
-        return cls(by_runtime(read_events(*logs)), doubts)
+        return cls(by_runtime(read_events(*logs)), doubts, has_all_notes=has_all_notes)
 
     def failures(self) -> list[str]:
         found = [f"{runtime}: {each}" for runtime, did in self.runtimes.items() for each in _failures(did)]
@@ -52,7 +61,7 @@ class Verdict:
         line = ", ".join(parts)
         if not_cached := [_with_time(runtime, did) for runtime, did in self.runtimes.items() if did["not_kept"]]:
             line += f"; not cached: {', '.join(not_cached)}"
-        return line + ("; the counts are incomplete" if self.doubts else "")
+        return line + ("" if self._has_all_notes else "; the counts are incomplete")
 
 
 def finish_log(folder: str, program: str, is_gate: bool) -> str | None:
@@ -66,9 +75,15 @@ def finish_log(folder: str, program: str, is_gate: bool) -> str | None:
     is_python = _is_python(program)
     if os.path.exists(log.path) and not is_python:
         return None
-    unseen = f"{program} ran no Python that has kcache installed"
-    log.add(UNHOOKED, None, "", reason=unseen)
-    return f"{unseen}, so no runtime's builds were seen" if is_python else None
+    try:
+        Path(folder, _UNSEEN_FILE).write_bytes(os.fsencode(program))
+    except OSError:
+        log.note_loss()
+    return f"{_unseen(program)}, so no runtime's builds were seen" if is_python else None
+
+
+def _unseen(program: str) -> str:
+    return without_passwords(printable(f"{program} ran no Python that has kcache installed"))
 
 
 def _failures(did: Mapping[str, Any]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernel_cache.runtime_names import GATE_VARIABLE, SERVED_FOLDER
 
-__all__ = ["SPIRV", "SUFFIX", "VARIABLES", "bare_program", "describe_device", "identify_device"]
+__all__ = ["SPIRV", "SUFFIX", "VARIABLES", "bare_program", "describe_device", "identify_device", "program_of_binaries"]
 
 SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # how a module starts that is no source
 SUFFIX = ".clbin"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kernel_cache.store.remote_chain import RemoteChain
     from kernel_cache.store.remote_store import RemoteStore
 
-_LONGEST_SHOWN = 64
+_LONGEST_SHOWN = 40
 _MOST_COMPARED = 500
 _MOST_IN_A_MESSAGE = 3
 _NOTHING = object()

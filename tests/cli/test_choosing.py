@@ -130,7 +130,8 @@ def test_password_is_not_printed_wherever_it_was_typed(kcache, url, monkeypatch,
     def printed(*words):
         return CliRunner().invoke(main, words, catch_exceptions=False).output
 
-    texts = [printed(url), printed("--dir", url, "doctor"), printed("config", f"layers={url}"), printed("exec", url)]
+    texts = [printed(url), printed("--dir", url, "doctor"), printed("config", f"layers={url}")]
+    texts.append(kcache("exec", url, status=127).output)
     for command in COMMANDS.keys() - {"keygen", "exec"}:
         texts += [printed(command, url), printed(command, url, "--json"), printed(command, "a", url, url)]
     for name in ("DIR", "LAYERS", "MAX_SIZE", "TRUSTED_KEYS", "SIGNING_KEY", "REMOT"):

@@ -63,7 +63,7 @@ def test_failed_build_leaves_the_old_entry(root, cache):
 
 def test_settings_that_forbid_the_cure_say_so(root, cache, warnings):
     cache.insert(KEY, WRONG)
-    with pytest.raises(MissError, match="recache asks to compile it again, and no_compile forbids that"):
+    with pytest.raises(MissError, match="recache asks for it again, and no_compile forbids compiling it"):
         KernelCache(root, recache=True, no_compile=True).get_or_build(KEY, never_build)
     assert KernelCache(root, recache=True, readonly=True).get_or_build(KEY, lambda: RIGHT).binary == b"right"
     assert "replaces nothing under readonly" in warnings()[-1] and cache.search(KEY).binary == b"wrong"

@@ -60,7 +60,7 @@ def _by_version(row: Row, version: str | None) -> dict[str, Any]:
 
 
 def _version_in(folder: Path, runtime: str) -> str | None:
-    """A package is often published under a longer name, such as `cupy-cuda13x`, so its list of files decides."""
+    """A package is often published under a longer name, such as one for its CUDA, so its list of files decides."""
     for name in (folder.name, runtime.partition("_")[0]):
         for record in sorted(folder.parent.glob(f"*{name}*.dist-info/RECORD")):
             with suppress(OSError):
