@@ -50,6 +50,8 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
     settings = Settings(directory, {})  # a wrong setting shows now, and not deep in the program
     variables = _settings_for_program(settings)
     program = Program(command)
+    if fail_on_miss:
+        program.keep_track_of_processes()
     with ExitStack() as cleanup:
         try:
             folder = cleanup.enter_context(run_folder())
@@ -63,9 +65,11 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
             )
         else:
             status = _run(program, variables, report)
+            left_running = program.left_running() if fail_on_miss and status == 0 else []
             if (warning := finish_log(folder, command[0], fail_on_miss)) and not fail_on_miss:
                 _tell(warning)
             verdict = Verdict.of_run(folder)
+            verdict.doubts += [f"{name} is still running" for name in dict.fromkeys(left_running)]
 
     failures = verdict.failures()
     if fail_on_miss:
@@ -109,7 +113,7 @@ def _run(program: Program, variables: Mapping[str, str], report: TextIO | None) 
         return program.run(environment, needs_stdout=report is not None and report.fileno() == 1)
     except OSError as error:
         _tell(explain_os_error(error, "the program"))
-        end(127 if isinstance(error, FileNotFoundError) else 126)
+        return 127 if isinstance(error, FileNotFoundError) else 126
 
 
 def _write_report(report: TextIO, status: int, verdict: Verdict) -> bool:
@@ -117,6 +121,8 @@ def _write_report(report: TextIO, status: int, verdict: Verdict) -> bool:
     failures = verdict.failures()
     facts = {"status": 128 - status if status < 0 else status, "compiled_nothing": not failures, "failures": failures}
     try:
+        if report.fileno() != 1 and os.fstat(report.fileno()).st_nlink == 0:  # the job has emptied its folder
+            report = open(report.name, "w")  # noqa: SIM115 (the process is about to end)
         report.write(json.dumps(facts | {"runtimes": verdict.runtimes}, indent=2) + "\n")
         report.flush()
     except OSError as error:

@@ -5,6 +5,7 @@ it alone, and must not pass on one that was sent to the whole job, as by a termi
 signal says which it is. A third process, the witness, tells: it gets just the signals that the whole job gets.
 """
 
+import errno
 import os
 import select
 import signal
@@ -12,24 +13,41 @@ import struct
 import subprocess
 import sys
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from kernel_cache.compiler.watch.seccomp import signal_when_parent_ends
+from kernel_cache.compiler.watch.seccomp import adopt_orphans, signal_when_parent_ends
 
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _STOPPING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 # A scheduler signals a job's processes one after the other, and gets this long to reach the witness.
 _SWEEP_SECONDS = 0.1
+# `timeout` signals its child and then its group, which a program that is alone gets as one signal.
+_SAME_MOMENT_SECONDS = 0.01
 _ANSWER_SECONDS = 2.0
 _REMEMBERED_SECONDS = 10.0
+# Workers and trackers end by themselves, a moment after their program.
+_LINGER_SECONDS = 10.0
 
 # The witness writes this for each signal: its number, its sender, and the time.
 _NOTE = struct.Struct("iid")
 _WITNESS = f"""import _signal as s, posix, _struct, time
 while got := s.sigwaitinfo(s.valid_signals()):
     posix.write(1, _struct.pack("{_NOTE.format}", got.si_signo, got.si_pid, time.monotonic()))"""
+
+
+class _Signal(NamedTuple):
+    number: int
+    sender: int
+    time: float
+
+    def repeats(self, earlier: "_Signal") -> bool:
+        is_soon = self.time - earlier.time < _SAME_MOMENT_SECONDS
+        return is_soon and self.number == earlier.number and self.sender == earlier.sender
 
 
 class Program:
@@ -41,19 +59,50 @@ class Program:
         # While SIGCHLD is ignored, Linux throws the program's status away.
         self._callers_sigchld = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._asked_to_stop: int | None = None
+        self._undecided: deque[_Signal] = deque()
+        self._callers_children: set[int] = set()
+
+    def keep_track_of_processes(self) -> None:
+        """Call this before `run`, for `left_running`."""
+        self._callers_children = set(_children())  # a script may have started some, and then become kcache
+        with suppress(OSError):  # a sandbox may forbid it
+            adopt_orphans()
 
     def run(self, variables: Mapping[bytes, bytes], *, needs_stdout: bool) -> int:
         """Return its status, or the negative number of the signal that ended it. Raise OSError if it cannot start."""
         with _started_witness(self._command) as witness:
-            prepare = partial(self._prepare_child, os.getpid())
-            # Descriptors stay open: a launcher may have passed some to the program.
-            process = subprocess.Popen(self._command, env=variables, close_fds=False, preexec_fn=prepare)
+            process = self._start(variables)
             witness.forget()  # what the job was sent before the program existed is still to be passed on
             _let_go_of_descriptors(kept={1, 2} if needs_stdout else {2})
-            while process.poll() is None:
+            while (status := _reap().get(process.pid)) is None:
                 self._follow_if_stopped(process.pid)
-                self._pass_on(signal.sigwaitinfo(_SIGNALS), process.pid, witness)
-            return process.returncode
+                if self._undecided and time.monotonic() >= self._undecided[0].time + _SWEEP_SECONDS:
+                    _pass_on(self._undecided.popleft(), process.pid, witness)
+                else:
+                    self._wait_for_a_signal(process.pid)
+            process.returncode = status
+            return status
+
+    def left_running(self) -> list[str]:
+        """Return the names of the job's processes that do not end soon after the program."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while True:
+            _reap()
+            names = [name for child, name in _children().items() if child not in self._callers_children]
+            if not names or time.monotonic() >= deadline:
+                return names
+            signal.sigtimedwait([signal.SIGCHLD], 1)
+
+    def _start(self, variables: Mapping[bytes, bytes]) -> "subprocess.Popen[Any]":
+        prepare = partial(self._prepare_child, os.getpid())
+        # Descriptors stay open: a launcher may have passed some to the program.
+        start = partial(subprocess.Popen, env=variables, close_fds=False, preexec_fn=prepare)
+        try:
+            return start(self._command)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        return start(["/bin/sh", "-c", 'exec "$@"', "sh", *self._command])  # a shell runs a script that has no `#!`
 
     def _prepare_child(self, parent: int) -> None:
         _end_with(parent)
@@ -64,23 +113,20 @@ class Program:
         signal.signal(signal.SIGCHLD, self._callers_sigchld)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._callers_mask)
 
-    def _pass_on(self, got: signal.struct_siginfo, program: int, witness: "_Witness") -> None:
+    def _wait_for_a_signal(self, program: int) -> None:
+        # If a stop outlasts the time of a wait, Python makes up a signal. So a wait has either no time or no limit.
+        got = signal.sigtimedwait(_SIGNALS, 0) if self._undecided else signal.sigwaitinfo(_SIGNALS)
+        if got is None:
+            time.sleep(_SAME_MOMENT_SECONDS / 10)
+            return
         if got.si_signo in _STOPPING:
             self._asked_to_stop = got.si_signo
         elif got.si_signo == signal.SIGCONT:
             self._asked_to_stop = None
         is_news_of_a_child = got.si_signo == signal.SIGCHLD and got.si_code > 0
         # What the program sends to its parent, or to its own group, is not meant to come back to it.
-        if is_news_of_a_child or got.si_pid in (os.getpid(), program):
-            return
-        time.sleep(_SWEEP_SECONDS)
-        if witness.has_had(got) and _has_had_what_the_job_had(program, got.si_signo):
-            # `timeout` signals its child and then its group, which the program would have had as one signal.
-            while signal.sigtimedwait([got.si_signo], 0):
-                continue
-        else:
-            with suppress(PermissionError):  # it has changed its user, and would not have had it alone either
-                os.kill(program, got.si_signo)
+        if not is_news_of_a_child and got.si_pid not in (os.getpid(), program):
+            _add(self._undecided, _Signal(got.si_signo, got.si_pid, time.monotonic()))
 
     def _follow_if_stopped(self, program: int) -> None:
         """A shell takes the terminal back only once its own child has stopped."""
@@ -96,18 +142,24 @@ class _Witness:
 
     def __init__(self, process: "subprocess.Popen[bytes] | None") -> None:
         self._process = process
-        self._had: dict[tuple[int, int], float] = {}  # when, by signal and sender
+        self._had: defaultdict[tuple[int, int], deque[_Signal]] = defaultdict(deque)  # by number and sender
 
-    def has_had(self, got: signal.struct_siginfo) -> bool:
+    def has_had(self, sent: _Signal) -> bool:
+        """Each signal of the witness answers for only one of kcache's."""
         self._catch_up()
-        when = self._had.pop((got.si_signo, got.si_pid), None)
-        return when is not None and time.monotonic() - when < _REMEMBERED_SECONDS
+        alike = self._had.pop((sent.number, sent.sender), deque())
+        recent = [each for each in alike if sent.time - each.time < _REMEMBERED_SECONDS]
+        if recent[1:]:
+            self._had[sent.number, sent.sender] = deque(recent[1:])
+        return bool(recent)
 
     def forget(self) -> None:
         """Forget the signals that are waiting for kcache now."""
         if waiting := signal.sigpending() - {signal.SIGCHLD}:
             self._catch_up()
-            self._had = {key: when for key, when in self._had.items() if key[0] not in waiting}
+            for number, sender in list(self._had):
+                if number in waiting:
+                    del self._had[number, sender]
 
     def _catch_up(self) -> None:
         """Linux hands over the highest signal last, so the note of ours follows those of all that came before."""
@@ -115,10 +167,10 @@ class _Witness:
             return
         self._process.send_signal(signal.SIGRTMAX)
         while select.select([notes], [], [], _ANSWER_SECONDS)[0] and (note := notes.read(_NOTE.size)):
-            number, sender, when = _NOTE.unpack(note)
-            if sender == os.getpid():
+            had = _Signal(*_NOTE.unpack(note))
+            if had.sender == os.getpid():
                 return
-            self._had[number, sender] = when
+            _add(self._had[had.number, had.sender], had)
 
 
 @contextmanager
@@ -150,11 +202,41 @@ def _end_with(parent: int) -> None:
         signal.raise_signal(signal.SIGKILL)
 
 
-def _has_had_what_the_job_had(program: int, number: int) -> bool:
-    if number == signal.SIGCONT and _is_stopped(program):
-        return False
-    # A program that has made a group of its own would, alone, have been the leader of ours.
-    return os.getpgid(program) == os.getpgrp()
+def _add(signals: deque[_Signal], new: _Signal) -> None:
+    # Linux itself merges all but the real-time signals.
+    if not signals or new.number >= signal.SIGRTMIN or not new.repeats(signals[-1]):
+        signals.append(new)
+
+
+def _pass_on(sent: _Signal, program: int, witness: _Witness) -> None:
+    with suppress(OSError):  # if it has changed its user, it would not have had the signal alone either
+        if not witness.has_had(sent):
+            os.kill(program, sent.number)
+        elif (group := os.getpgid(program)) != os.getpgrp():
+            # A program that has made a group of its own would, alone, have been the leader of ours.
+            os.killpg(group, sent.number)
+        elif sent.number == signal.SIGCONT and _is_stopped(program):
+            os.kill(program, sent.number)  # the stop that was passed on has come after it
+
+
+def _reap() -> dict[int, int]:
+    """Return the status of each child that has ended. Under the gate, and in a container, orphans are children too."""
+    statuses = {}
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return statuses
+
+
+def _children() -> dict[int, str]:
+    """Return the name of each, by its id."""
+    children = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            name, _, rest = path.read_text(errors="replace").partition("(")[2].rpartition(")")
+            if rest.split()[1:2] == [str(os.getpid())]:
+                children[int(path.parent.name)] = name
+    return children
 
 
 def _is_stopped(child: int) -> bool:

@@ -97,9 +97,22 @@ def test_signal_to_kcache_is_passed_on_after_the_same_one_to_the_group():
             assert heard(job, send, signal.SIGTERM) == [signal.SIGTERM]
 
 
-def test_program_that_has_left_the_group_still_gets_its_signals():
-    with started(sys.executable, "-c", "import os; os.setsid()" + LISTENER) as (job, _):
+def test_signals_that_come_close_together_all_arrive():
+    with started(sys.executable, "-c", LISTENER) as (job, _):
+        for send in (os.kill, os.killpg, os.kill, os.kill, os.killpg):
+            send(job.pid, signal.SIGRTMIN)  # Linux does not merge these, however late the program runs
+        os.kill(job.pid, LAST)
+        assert list(iter(lambda: int(job.stdout.readline()), LAST)) == [signal.SIGRTMIN] * 5
+
+
+def test_program_that_has_left_the_group_still_gets_its_signals_and_so_do_its_workers():
+    with started(sys.executable, "-c", "import os; os.setsid(); os.system('sleep 1000 & echo $!')" + LISTENER) as (
+        job,
+        worker,
+    ):
+        job.stdout.readline()
         assert heard(job, os.killpg, signal.SIGTERM) == [signal.SIGTERM]
+        wait_for_state(worker, "ZX")
 
 
 def test_signal_is_passed_on_when_the_witness_has_gone():
@@ -208,6 +221,21 @@ def test_program_runs_where_nothing_can_be_written(tmp_path):
     assert plain.stderr.endswith("the counts are incomplete\n")
     assert (gated.returncode, gated.stdout) == (1, "ran\n")
     assert "cannot tell what was compiled: it has nowhere for its notes" in gated.stderr
+
+
+def test_script_with_no_first_line_runs_as_in_a_shell(kcache, tmp_path):
+    (tmp_path / "job").write_text('exit "$1"')
+    (tmp_path / "job").chmod(0o755)
+    kcache("exec", "./job", 4, status=4)
+
+
+def test_report_is_written_whatever_becomes_of_the_program(kcache, tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    for status, command in {0: ["rm", "report.json"], 127: ["no-such-program"]}.items():
+        kcache("exec", "--report", "report.json", *command, status=status)
+        assert json.loads((tmp_path / "report.json").read_text())["status"] == status
+    assert not list((tmp_path / "tmp").iterdir())
 
 
 def test_report_that_cannot_be_written_is_an_error_unless_the_program_has_one(kcache):

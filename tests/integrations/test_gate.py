@@ -4,6 +4,8 @@ The runtimes here are stand-ins, apart from Triton, PoCL and gcc. `large_runtime
 """
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -154,6 +156,25 @@ def test_runtime_that_is_left_out_fails_the_gate_and_is_not_refused(node):
     node.run(TRITON, "add")
     choosing = f"import kernel_cache, runpy, triton; kernel_cache.activate('triton'); runpy.run_path('{TRITON}')"
     assert node.run("-c", choosing + "['compile_kernel']('add')", KCACHE_RUNTIMES="torch", **GATE)["triton"]["hits"]
+
+
+def test_child_whose_choice_of_runtimes_was_emptied_is_still_watched(node):
+    gate(node, "env", "KCACHE_RUNTIMES=", sys.executable, TRITON, "add", status=1)
+    assert failures(node) == ["triton: it compiled outside kcache: KCACHE_RUNTIMES leaves it out"]
+
+
+def test_gate_waits_a_while_for_processes_that_outlive_the_program(node):
+    late = ["sh", "-c", '(sleep 1; "$@") &', "sh", sys.executable, "-c", BUILD]
+    assert gate(node, *late, status=1)["kcache"]["builds"] == 1
+    gate(node, *late, status=0)
+    gate(node, sys.executable, "-c", "import os; os.system('sleep 100 >/dev/null 2>&1 & echo $!')", status=1)
+    os.kill(int(node.stdout), signal.SIGKILL)
+    assert failures(node) == ["kcache cannot tell what was compiled: sleep is still running"]
+
+
+def test_variable_with_a_common_name_is_left_alone_until_its_runtime_is_imported(node):
+    node.run("-c", "import os; print(os.environ['CACHEDB'])", CACHEDB="mine", **GATE)
+    assert node.stdout == "mine\n"
 
 
 def test_run_inside_a_run_counts_for_both(node):

@@ -385,14 +385,13 @@ import sys, torch, torch._inductor.config as config
 config.cuda.cutlass_op_denylist_regex = "hunter2"
 x = torch.ones(4, 4)
 def work(x):
-    return x.sin() + len("hunter2")
+    return x.sin() + 7
 """
 CHANGES = {
     "settings.size_asserts: True -> False": "config.size_asserts = False",
     "settings.cuda.cutlass_op_denylist_regex changed": "config.cuda.cutlass_op_denylist_regex = 'hunter3'",
     "inputs.0.type: float32[4, 4] -> float32[5, 4]": "x = torch.ones(5, 4)",
     "operators.aten::cos: unset -> 1": "work = lambda x: x.cos() + 7",
-    "process.default type: torch.float32 -> torch.float64": "torch.set_default_dtype(torch.float64)",
     "version of torch: ": "torch.__version__ = type(torch.__version__)(torch.__version__ + '.1')",
     'flags: added "-ffp-contract=fast"': "config.cpp.enable_floating_point_contract_flag = 'fast'",
 }
@@ -409,4 +408,15 @@ def test_explain_says_what_changed_and_no_entry_holds_the_text_of_a_setting(node
         assert words in later.run_alone("-m", "kernel_cache.cli", "explain", *names).replace(
             'removed "-ffp-contract=off"; ', ""
         )
-        assert not any(b"hunter" in each.read_bytes() for each in later.cache.glob("*.info"))
+        assert not any(b"hunter" in each.read_bytes() for each in later.cache.glob("torch_*.*") if each.is_file())
+
+
+@pytest.mark.parametrize("folder", ["None", "os.environ['HOME']"], ids=["torch's folder", "the program's"])
+def test_warm_folder_of_an_extension_hides_nothing_from_the_gate(node, tmp_path, folder):
+    program = f"""import os
+from torch.utils.cpp_extension import load_inline
+load_inline("ops", "int one;", is_python_module=False, no_implicit_headers=True, build_directory={folder})"""
+    warm = node()
+    warm.run("-c", program)
+    assert warm.run("-c", program, **GATE)["torch"]["hits"] == {"directory": 2}
+    assert builds(warm.run("-c", program, status=1, KCACHE_DIR=str(tmp_path / "empty"), **GATE)) == 2

@@ -6,6 +6,7 @@ A key's label and the names of its fields are hashed. To tidy one would make eve
 import json
 
 from kernel_cache import KernelKey
+from kernel_cache.store.key import DETAILS
 
 
 def pinned_digests(cache_folder, same_everywhere=()):
@@ -13,6 +14,7 @@ def pinned_digests(cache_folder, same_everywhere=()):
     digests = {}
     for path in cache_folder.glob("*.info"):
         label, fields = path.stem.rpartition("_")[0], json.loads(path.read_text())["fields"]
+        fields.pop(DETAILS, None)  # they are no part of the hash
         fixed = {name: value if name in same_everywhere else type(value).__name__ for name, value in fields.items()}
         digests[label] = KernelKey(label, fixed).digest[:12]
     return digests

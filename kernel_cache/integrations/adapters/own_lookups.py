@@ -1,4 +1,4 @@
-"""For runtimes that have no adapter, and look in their own cache inside the function that the table watches.
+"""For runtimes that have no adapter, and whose function in the table does not compile at every call.
 
 Each function gets a call of that one, and says whether it will compile.
 """
@@ -29,4 +29,9 @@ def _pyopencl(call: Call) -> bool:
     return "_source" in vars(call.arguments[0])
 
 
-WILL_COMPILE = {"pyopencl": _pyopencl, "tinygrad": _tinygrad, "tvm_ffi": _tvm_ffi}
+def _taichi(call: Call) -> bool:
+    """A `ti.func` comes here too, as a part of its kernel."""
+    return bool(call.options.get("is_kernel", True))
+
+
+WILL_COMPILE = {"pyopencl": _pyopencl, "taichi": _taichi, "tinygrad": _tinygrad, "tvm_ffi": _tvm_ffi}

@@ -15,6 +15,7 @@ class Row:
 
     Under the gate, `cache_variables` move a runtime's own cache to an empty `{folder}`; `{present}` is the user's
     value. A file there that fits one of the `outputs` shows a compile, even of native code or of another version.
+    If it `has_common_variable`, whose name other programs may use, only a process that imports it gets that.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Row:
         sets_variables: bool = False,
         builds_in: tuple[str, ...] = (),
         cache_variables: dict[str, str] | None = None,
+        has_common_variable: bool = False,
         outputs: tuple[str, ...] = (),
     ) -> None:
         self.package = package
@@ -36,6 +38,7 @@ class Row:
         self.sets_variables = sets_variables
         self.builds_in = builds_in
         self.cache_variables = cache_variables or {}
+        self.has_common_variable = has_common_variable
         self.outputs = outputs
 
     @property
@@ -84,7 +87,9 @@ _CACHED = {
     ),
     "jax": Row("jax", {"programs": ["jax._src.compiler"]}, oldest="0.6", tested_up_to="0.12"),
     "numba": Row("numba", {"functions": ["numba"]}, oldest="0.61", tested_up_to="0.68"),
-    "torch": Row("torch", _TORCH, oldest="2.11", tested_up_to="2.16"),
+    "torch": Row(
+        "torch", _TORCH, oldest="2.11", tested_up_to="2.16", cache_variables={"TORCH_EXTENSIONS_DIR": "{folder}"}
+    ),
     "triton": Row("triton", _TRITON, oldest="3.2", tested_up_to="3.9"),
 }
 
@@ -108,7 +113,7 @@ _WATCHED = {
         cache_variables={"NUMBA_CACHE_DIR": "{folder}"},
     ),
     "pocl": Row(None, cache_variables={"POCL_CACHE_DIR": "{folder}"}, outputs=("*.so",)),
-    "pyopencl": Row("pyopencl", builds_in=("pyopencl:Program.build",)),
+    "pyopencl": Row("pyopencl", builds_in=("pyopencl:Program.build", "pyopencl:Program.compile")),
     "pytensor": Row(
         "pytensor",
         builds_in=("pytensor.link.c.cmodule:GCC_compiler.compile_str",),
@@ -121,7 +126,7 @@ _WATCHED = {
         cache_variables={"SGLANG_JIT_CACHE_DIR": "{folder}/jit", "SGLANG_CUTE_AOT_CACHE_DIR": "{folder}/cute"},
         outputs=("*.so",),
     ),
-    # It compiles in native code, which is asked at every launch. This function runs once for each new kernel.
+    # It compiles in native code, which is asked at every launch. This function runs once for a new kernel.
     "taichi": Row(
         "taichi",
         builds_in=("taichi.lang.kernel_impl:_get_tree_and_ctx",),
@@ -138,6 +143,7 @@ _WATCHED = {
         "tinygrad",
         builds_in=("tinygrad.device:Compiler.compile_cached",),
         cache_variables={"CACHEDB": "{folder}/cache.db"},
+        has_common_variable=True,
     ),
     # torch compiles some of its own operators, such as `special.zeta`, when they are first used on a GPU.
     "torch_jiterator": Row(None, cache_variables={"PYTORCH_KERNEL_CACHE_PATH": "{folder}"}, outputs=("*",)),

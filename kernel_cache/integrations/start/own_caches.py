@@ -25,6 +25,7 @@ def make_empty_caches(run_folder: str) -> dict[str, str]:
     for runtime, row in RUNTIMES.items():
         if row.cache_variables:
             os.mkdir(f"{gate}/{runtime}")
+        if not row.has_common_variable:
             variables |= _variables_for(runtime, gate)
     return variables
 
@@ -33,7 +34,8 @@ def keep_caches_empty(package: str | None = None) -> None:
     """Set the variables again, of one package or of all, since a launch script may have named a folder that is warm."""
     if gate := os.environ.get(GATE_VARIABLE):
         for runtime, row in RUNTIMES.items():
-            if package in (None, row.package):
+            is_due = not row.has_common_variable if package is None else package == row.package
+            if is_due:
                 os.environ.update(_variables_for(runtime, gate))
 
 

@@ -55,6 +55,16 @@ class Details:
         return details | added
 
 
+def without_text(line: str) -> str:
+    """torch saves the lines of its key in an entry, as an aid to debugging."""
+    found = _LINE.fullmatch(line)
+    if found is None:
+        return "(left out by kcache)"
+    if found[2] in _LEFT_OUT or _HARMLESS.fullmatch(found[4]):
+        return line
+    return f"{line[: found.start(4)]}(left out by kcache)"
+
+
 def _described(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): _described(item) for name, item in value.items()}

@@ -24,7 +24,7 @@ from kernel_cache.errors import printable
 from kernel_cache.log import logger
 
 from . import graph_kernels
-from .details import Details
+from .details import Details, without_text
 from .keys import autograd_additions, check_own_key, digest_of, graph_additions, nodes_of
 from .state import inductor
 
@@ -142,7 +142,7 @@ def _completed(key: str, lines: list[str], graph: Any, inputs: Any, additions: d
     _details[key] = Details(lines, nodes_of(graph), inputs, additions)
     for old in list(_details)[:-_MOST_DETAILS]:
         _details.pop(old, None)
-    return key, lines
+    return key, list(map(without_text, lines))
 
 
 @HOOK.around(f"{_CODECACHE}:FxGraphCachePickler.__init__")
