@@ -41,9 +41,9 @@ SOURCES = {"triton": TRITON, "cuda_core": CUDA_CORE, "pyopencl": PYOPENCL}
 SAME_EVERYWHERE = {"group", "files", "sources", "variables"}
 PINNED = {
     "triton": {
-        "fill": "9e296a7bb50b",
+        "fill": "f861ade8b32b",
         "fill.autotune": "5722daa79a54",
-        "known_by_its_ir": "672a3555e874",
+        "known_by_its_ir": "abd13d51d299",
         "launcher": "5b6bc12d9d89",
     },
     "cuda_core": {"cuda_core": "ed4f7666e8ef"},

@@ -24,7 +24,7 @@ PINNED = {
         "torch_headers": "9fe75b6dce0a",
     },
     "torch probe": {"torch_probe": "ef2455dc285c"},
-    "torch autotune": {"double": "a0dc10f43c75", "torch_autotune": "eabf38343483"},
+    "torch autotune": {"double": "2b44775e7431", "torch_autotune": "eabf38343483"},
     "jax": {"jit__lambda": "b2a01bb2c339"},
     "numba": {"program.inner": "ad86e691213c", "program.outer": "ffd035075b77"},
     "numba gufunc": {"guf-gufunc.copy": "7593b1275e01", "gufunc.copy": "d359e614aa6d"},
