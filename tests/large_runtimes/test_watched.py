@@ -48,7 +48,9 @@ def test_compile_fails_the_gate_and_is_refused_under_no_compile(node, tmp_path, 
 
     empty = node()
     assert empty.run(compiling, status=1, **forbidden)[name]["refused"]
-    assert f"{name}: a kernel is not cached (kcache has no adapter for it), and KCACHE_NO_COMPILE" in empty.stderr
+    assert f"{name}: a kernel is not cached (kcache has no adapter for it), and KCACHE_NO_COMPILE" in " ".join(
+        empty.stderr.split()
+    )
     stats = json.loads(empty.run_alone("-m", "kernel_cache.cli", "stats", "--json"))
     assert stats["runtimes"][name]["refused"] > 0
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernel_cache.errors import KernelCacheError, MissError
+from kernel_cache.errors import KernelCacheError
 from kernel_cache.integrations.kit.patch import Call, Patch, locate
 from kernel_cache.integrations.kit.scope import Scope
 
@@ -45,12 +45,7 @@ class Unhooked:
     def refuse_if_forbidden(self) -> None:
         tiers = _tiers()
         if self._may_refuse and tiers.settings.no_compile:
-            try:
-                tiers.refuse(_WHAT, self._runtime, f"{self._runtime}: {_WHAT} is not cached ({self._reason})")
-            except MissError as error:
-                # A runtime does not expect this error, and may show one of its own instead.
-                tiers.trouble.warn_once((self._runtime, self._reason), str(error))
-                raise
+            tiers.refuse(_WHAT, self._runtime, f"{self._runtime}: {_WHAT} is not cached ({self._reason})")
 
     def doubt(self) -> None:
         """Say that nothing will tell whether the runtime compiles. This may come in an import, so it raises nothing."""

@@ -23,12 +23,13 @@ _LEFT_OUT = ("example_inputs", "gm")
 
 
 class Details:
-    """Notes what is quick to note while a key is made. Only a miss needs the rest."""
+    """Notes what must be noted while a key is made. torch's hundreds of settings are sorted out only for a miss."""
 
     def __init__(self, lines: Sequence[str], nodes: Iterable[Any], inputs: Sequence[Any], added: Mapping[str, Any]):
         self._lines = lines
-        self._added = added
-        # Inductor changes the graph as it compiles, and the inputs must not be kept alive.
+        # Inductor changes the graph as it compiles, and none of the program's objects must be kept alive.
+        self._added = {name: _described(value) for name, value in added.items()}
+        self._added["process"]["gpu"] = added["process"]["gpu"]  # the name of its model is no secret
         self._operators = Counter(_operator_of(node) for node in nodes if node.op.startswith("call"))
         self._inputs = list(map(_describe_input, inputs))
 
@@ -50,9 +51,7 @@ class Details:
                 details[part] = value
             else:
                 details.setdefault(_SECTIONS.get(part, f"{part} parts"), {})[member] = value
-        added = {name: _described(value) for name, value in self._added.items()}
-        added["process"]["gpu"] = self._added["process"]["gpu"]  # the name of its model is no secret
-        return details | added
+        return details | self._added
 
 
 def without_text(line: str) -> str:
