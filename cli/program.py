@@ -1,53 +1,32 @@
 """Running a program so that whoever started kcache cannot tell the two apart.
 
 kcache stays as the program's parent, since it has the last line to write. So it must pass on a signal that was sent to
-it alone, and must not pass on one that was sent to the whole job, as by a terminal, systemd or Slurm. Nothing in a
-signal says which it is. A third process, the witness, tells: it gets just the signals that the whole job gets.
+it alone, and must not pass on one that was sent to the whole job. `witness.py` tells which is which.
 """
 
 import errno
 import os
-import select
 import signal
-import struct
 import subprocess
-import sys
 import time
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from kernel_cache.compiler.watch.seccomp import adopt_orphans, signal_when_parent_ends
+from kernel_cache.compiler.watch.seccomp import adopt_orphans
+
+from .witness import Signal, Witness, add_unless_repeated, end_with, started_witness
 
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _STOPPING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 # A scheduler signals a job's processes one after the other, and gets this long to reach the witness.
 _SWEEP_SECONDS = 0.1
-# `timeout` signals its child and then its group, which a program that is alone gets as one signal.
-_SAME_MOMENT_SECONDS = 0.01
-_ANSWER_SECONDS = 2.0
-_REMEMBERED_SECONDS = 10.0
+_PAUSE_SECONDS = 0.001
 # Workers and trackers end by themselves, a moment after their program.
 _LINGER_SECONDS = 10.0
-
-# The witness writes this for each signal: its number, its sender, and the time.
-_NOTE = struct.Struct("iid")
-_WITNESS = f"""import _signal as s, posix, _struct, time
-while got := s.sigwaitinfo(s.valid_signals()):
-    posix.write(1, _struct.pack("{_NOTE.format}", got.si_signo, got.si_pid, time.monotonic()))"""
-
-
-class _Signal(NamedTuple):
-    number: int
-    sender: int
-    time: float
-
-    def repeats(self, earlier: "_Signal") -> bool:
-        is_soon = self.time - earlier.time < _SAME_MOMENT_SECONDS
-        return is_soon and self.number == earlier.number and self.sender == earlier.sender
 
 
 class Program:
@@ -59,7 +38,7 @@ class Program:
         # While SIGCHLD is ignored, Linux throws the program's status away.
         self._callers_sigchld = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._asked_to_stop: int | None = None
-        self._undecided: deque[_Signal] = deque()
+        self._undecided: deque[Signal] = deque()
         self._callers_children: set[int] = set()
 
     def keep_track_of_processes(self) -> None:
@@ -70,7 +49,7 @@ class Program:
 
     def run(self, variables: Mapping[bytes, bytes], *, needs_stdout: bool) -> int:
         """Return its status, or the negative number of the signal that ended it. Raise OSError if it cannot start."""
-        with _started_witness(self._command) as witness:
+        with started_witness(self._command) as witness:
             process = self._start(variables)
             witness.forget()  # what the job was sent before the program existed is still to be passed on
             _let_go_of_descriptors(kept={1, 2} if needs_stdout else {2})
@@ -105,7 +84,7 @@ class Program:
         return start(["/bin/sh", "-c", 'exec "$@"', "sh", *self._command])  # a shell runs a script that has no `#!`
 
     def _prepare_child(self, parent: int) -> None:
-        _end_with(parent)
+        end_with(parent)
         # A signal may be waiting already, and must not go to a handler of kcache's.
         for number in (signal.SIGINT, signal.SIGTERM):
             if callable(signal.getsignal(number)):
@@ -117,16 +96,17 @@ class Program:
         # If a stop outlasts the time of a wait, Python makes up a signal. So a wait has either no time or no limit.
         got = signal.sigtimedwait(_SIGNALS, 0) if self._undecided else signal.sigwaitinfo(_SIGNALS)
         if got is None:
-            time.sleep(_SAME_MOMENT_SECONDS / 10)
+            time.sleep(_PAUSE_SECONDS)
             return
         if got.si_signo in _STOPPING:
             self._asked_to_stop = got.si_signo
         elif got.si_signo == signal.SIGCONT:
             self._asked_to_stop = None
+            self._undecided = deque(each for each in self._undecided if each.number not in _STOPPING)  # as Linux does
         is_news_of_a_child = got.si_signo == signal.SIGCHLD and got.si_code > 0
         # What the program sends to its parent, or to its own group, is not meant to come back to it.
         if not is_news_of_a_child and got.si_pid not in (os.getpid(), program):
-            _add(self._undecided, _Signal(got.si_signo, got.si_pid, time.monotonic()))
+            add_unless_repeated(self._undecided, Signal(got.si_signo, got.si_pid, time.monotonic()))
 
     def _follow_if_stopped(self, program: int) -> None:
         """A shell takes the terminal back only once its own child has stopped."""
@@ -137,78 +117,7 @@ class Program:
             signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
 
-class _Witness:
-    """Knows which signals the witness has had. With no `process`, it has had none."""
-
-    def __init__(self, process: "subprocess.Popen[bytes] | None") -> None:
-        self._process = process
-        self._had: defaultdict[tuple[int, int], deque[_Signal]] = defaultdict(deque)  # by number and sender
-
-    def has_had(self, sent: _Signal) -> bool:
-        """Each signal of the witness answers for only one of kcache's."""
-        self._catch_up()
-        alike = self._had.pop((sent.number, sent.sender), deque())
-        recent = [each for each in alike if sent.time - each.time < _REMEMBERED_SECONDS]
-        if recent[1:]:
-            self._had[sent.number, sent.sender] = deque(recent[1:])
-        return bool(recent)
-
-    def forget(self) -> None:
-        """Forget the signals that are waiting for kcache now."""
-        if waiting := signal.sigpending() - {signal.SIGCHLD}:
-            self._catch_up()
-            for number, sender in list(self._had):
-                if number in waiting:
-                    del self._had[number, sender]
-
-    def _catch_up(self) -> None:
-        """Linux hands over the highest signal last, so the note of ours follows those of all that came before."""
-        if self._process is None or (notes := self._process.stdout) is None:
-            return
-        self._process.send_signal(signal.SIGRTMAX)
-        while select.select([notes], [], [], _ANSWER_SECONDS)[0] and (note := notes.read(_NOTE.size)):
-            had = _Signal(*_NOTE.unpack(note))
-            if had.sender == os.getpid():
-                return
-            _add(self._had[had.number, had.sender], had)
-
-
-@contextmanager
-def _started_witness(command: Sequence[str]) -> Iterator[_Witness]:
-    process = None
-    with suppress(OSError):  # the program must run all the same
-        # It has the program's words in its command line, so that `pkill -f` takes it whenever it takes the program.
-        process = subprocess.Popen(
-            [sys.executable, "-ISc", _WITNESS, *command],
-            bufsize=0,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            preexec_fn=partial(_end_with, os.getpid()),
-        )
-    try:
-        yield _Witness(process)
-    finally:
-        if process is not None:
-            process.kill()
-            process.communicate()
-
-
-def _end_with(parent: int) -> None:
-    """In a new child: have Linux kill it if kcache is killed."""
-    with suppress(OSError):  # a sandbox may forbid it
-        signal_when_parent_ends(signal.SIGKILL)
-    if os.getppid() != parent:
-        signal.raise_signal(signal.SIGKILL)
-
-
-def _add(signals: deque[_Signal], new: _Signal) -> None:
-    # Linux itself merges all but the real-time signals.
-    if not signals or new.number >= signal.SIGRTMIN or not new.repeats(signals[-1]):
-        signals.append(new)
-
-
-def _pass_on(sent: _Signal, program: int, witness: _Witness) -> None:
+def _pass_on(sent: Signal, program: int, witness: Witness) -> None:
     with suppress(OSError):  # if it has changed its user, it would not have had the signal alone either
         if not witness.has_had(sent):
             os.kill(program, sent.number)
