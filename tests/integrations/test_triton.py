@@ -254,7 +254,7 @@ def test_killed_process_leaves_its_pinned_files_to_the_next(compile_kernel, tmp_
 def test_exec_passes_on_arguments_and_status(kcache, tmp_path):
     shown = run("sh", "-c", 'echo "$KCACHE_RUNTIMES" "$1"; exit 3', "sh", "--help $x", status=3)
     assert (shown.stdout, shown.stderr) == ("all --help $x\n", "kcache: 0 hits, 0 builds, 0 s saved\n")
-    assert run("no-such-program", status=127).stderr.startswith("kcache: no-such-program: No such file or directory\n")
+    assert kcache("exec", "absent", status=127).stderr.startswith("kcache: absent: No such file or directory\n")
 
 
 @pytest.mark.parametrize(
