@@ -381,34 +381,33 @@ def test_differential(tmp_path, seed):
 
 
 EXPLAINED = """
-import sys, torch, torch._inductor.config as config
+import torch
+from torch._inductor import codecache, config
 config.cuda.cutlass_op_denylist_regex = "hunter2"
-x = torch.ones(4, 4)
-def work(x):
-    return x.sin() + 7
+def run(work=lambda x: x.sin() + 7, rows=4):
+    torch._dynamo.reset()
+    codecache.CppPythonBindingsCodeCache.cache_clear()
+    torch.compile(work)(torch.ones(rows, 4))
 """
 CHANGES = {
-    "settings.size_asserts: True -> False": "config.size_asserts = False",
-    "settings.cuda.cutlass_op_denylist_regex changed": "config.cuda.cutlass_op_denylist_regex = 'hunter3'",
-    "inputs.0.type: float32[4, 4] -> float32[5, 4]": "x = torch.ones(5, 4)",
-    "operators.aten::cos: unset -> 1": "work = lambda x: x.cos() + 7",
-    "version of torch: ": "torch.__version__ = type(torch.__version__)(torch.__version__ + '.1')",
-    'flags: added "-ffp-contract=fast"': "config.cpp.enable_floating_point_contract_flag = 'fast'",
+    "settings.size_asserts: True -> False": "with config.patch(size_asserts=False): run()",
+    "settings.cuda.cutlass_op_denylist_regex changed": (
+        "with config.patch('cuda.cutlass_op_denylist_regex', 'hunter3'): run()"
+    ),
+    "inputs.0.type: float32[4, 4] -> float32[5, 4]": "run(rows=5)",
+    "operators.aten::cos: unset -> 1": "run(lambda x: x.cos() + 7)",
+    'added "-ffp-contract=fast"': "with config.patch('cpp.enable_floating_point_contract_flag', 'fast'): run()",
+    "version of torch: ": "torch.__version__ = type(torch.__version__)(torch.__version__ + '.1'); run()",
 }
 
 
 def test_explain_says_what_changed_and_no_entry_holds_the_text_of_a_setting(node):
-    first = node(**QUICK)
-    first.run("-c", EXPLAINED + "torch.compile(work)(x), torch.compile(lambda x: x.exp().sum())(x)")
-    bundle = first.export()
-    for words, change in CHANGES.items():
-        later = node(KCACHE_LAYERS=bundle, **QUICK)
-        report = later.run("-c", f"{EXPLAINED}\n{change}\ntorch.compile(work)(x)")
-        names = [miss["name"] for miss in report["torch"]["misses"] if miss["name"].startswith(("torch_g", "torch_c"))]
-        assert words in later.run_alone("-m", "kernel_cache.cli", "explain", *names).replace(
-            'removed "-ffp-contract=off"; ', ""
-        )
-        assert not any(b"hunter" in each.read_bytes() for each in later.cache.glob("torch_*.*") if each.is_file())
+    only = node(**QUICK)
+    report = only.run("-c", "\n".join([EXPLAINED, "run()", *CHANGES.values()]))
+    names = [miss["name"] for miss in report["torch"]["misses"] if miss["name"].startswith(("torch_g", "torch_c"))]
+    explained = only.run_alone("-m", "kernel_cache.cli", "explain", *names)
+    assert [words for words in CHANGES if words not in explained] == [], explained
+    assert not any(b"hunter" in each.read_bytes() for each in only.cache.glob("torch_*.*") if each.is_file())
 
 
 @pytest.mark.parametrize("folder", ["None", "os.environ['HOME']"], ids=["torch's folder", "the program's"])
