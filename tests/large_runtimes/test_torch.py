@@ -397,16 +397,21 @@ CHANGES = {
     "inputs.0.type: float32[4, 4] -> float32[5, 4]": "run(rows=5)",
     "operators.aten::cos: unset -> 1": "run(lambda x: x.cos() + 7)",
     'added "-ffp-contract=fast"': "with config.patch('cpp.enable_floating_point_contract_flag', 'fast'): run()",
-    "version of torch: ": "torch.__version__ = type(torch.__version__)(torch.__version__ + '.1'); run()",
 }
 
 
 def test_explain_says_what_changed_and_no_entry_holds_the_text_of_a_setting(node):
     only = node(**QUICK)
-    report = only.run("-c", "\n".join([EXPLAINED, "run()", *CHANGES.values()]))
-    names = [miss["name"] for miss in report["torch"]["misses"] if miss["name"].startswith(("torch_g", "torch_c"))]
-    explained = only.run_alone("-m", "kernel_cache.cli", "explain", *names)
+
+    def explain(*lines):
+        misses = only.run("-c", "\n".join([EXPLAINED, *lines]))["torch"]["misses"]
+        names = [miss["name"] for miss in misses if miss["name"].startswith(("torch_graph", "torch_cpp"))]
+        return only.run_alone("-m", "kernel_cache.cli", "explain", *names)
+
+    explained = explain("run()", *CHANGES.values())
     assert [words for words in CHANGES if words not in explained] == [], explained
+    upgraded = "torch.__version__ = type(torch.__version__)(torch.__version__ + '.1')"
+    assert "version of torch: " in explain(upgraded, "run()")
     assert not any(b"hunter" in each.read_bytes() for each in only.cache.glob("torch_*.*") if each.is_file())
 
 
