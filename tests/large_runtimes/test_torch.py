@@ -383,7 +383,7 @@ def test_differential(tmp_path, seed):
 EXPLAINED = """
 import torch
 from torch._inductor import codecache, config
-config.cuda.cutlass_op_denylist_regex = "hunter2"
+config.max_autotune_conv_backends = "hunter2"
 def run(work=lambda x: x.sin() + 7, rows=4):
     torch._dynamo.reset()
     codecache.CppPythonBindingsCodeCache.cache_clear()
@@ -391,9 +391,7 @@ def run(work=lambda x: x.sin() + 7, rows=4):
 """
 CHANGES = {
     "settings.size_asserts: True -> False": "with config.patch(size_asserts=False): run()",
-    "settings.cuda.cutlass_op_denylist_regex changed": (
-        "with config.patch('cuda.cutlass_op_denylist_regex', 'hunter3'): run()"
-    ),
+    "settings.max_autotune_conv_backends changed": "with config.patch(max_autotune_conv_backends='hunter3'): run()",
     "inputs.0.type: float32[4, 4] -> float32[5, 4]": "run(rows=5)",
     "operators.aten::cos: unset -> 1": "run(lambda x: x.cos() + 7)",
     'added "-ffp-contract=fast"': "with config.patch('cpp.enable_floating_point_contract_flag', 'fast'): run()",
