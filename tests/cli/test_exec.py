@@ -210,7 +210,7 @@ def test_stderr_that_nobody_reads_does_not_hold_the_job():
 
 def test_program_runs_where_nothing_can_be_written(tmp_path):
     def run(*options):
-        command = [*EXEC, *options, "--", "sh", "-c", "echo ran"]
+        command = [*EXEC, *options, "--", "sh", "-c", "echo ${FLASHINFER_NVCC_LAUNCHER:+ran}"]
         return subprocess.run(command, capture_output=True, text=True, preexec_fn=no_room)
 
     def no_room():
