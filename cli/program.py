@@ -138,7 +138,7 @@ def _reap() -> dict[int, int]:
 
 
 def _children() -> dict[int, str]:
-    """Return the name of each, by its id."""
+    """Return the name of each, by its id. Linux's own list may leave some out, and the gate would then pass."""
     children = {}
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):

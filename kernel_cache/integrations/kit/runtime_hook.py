@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from kernel_cache.errors import KernelCacheError, printable
 from kernel_cache.integrations.kit.patch import Call, Patch, by_name, function_at, locate
 from kernel_cache.integrations.kit.unhooked import Unhooked
-from kernel_cache.integrations.kit.versions import numbers_of, version_of
+from kernel_cache.integrations.kit.versions import numbers_of, version_of, why_not_known
 from kernel_cache.log import logger
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -143,10 +143,10 @@ class RuntimeHook:
         return numbers_of(version_of(self.runtime))
 
     def _check_version(self) -> None:
-        is_too_old = self.oldest is not None and self._version < numbers_of(self.oldest)
-        if is_too_old or (self._newest is not None and self._version > numbers_of(self._newest)):
-            known = f"{self.oldest} to {self._newest}" if self._newest else f"{self.oldest} and later"
-            self._turn_off(f"its version is {version_of(self.runtime)}, and kcache knows {known}", None)
+        # A runtime's version may take a search of the installed packages, which a hook with no bounds is spared.
+        has_bounds = self.oldest is not None or self._newest is not None
+        if has_bounds and (reason := why_not_known(version_of(self.runtime), self.oldest, self._newest)):
+            self._turn_off(reason, None)
 
     def _try(self, step: Callable[[Any], object], module: ModuleType) -> None:
         try:

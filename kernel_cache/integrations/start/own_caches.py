@@ -48,17 +48,22 @@ def note_outputs(log: "RunLog") -> None:
     from kernel_cache.store.run_report import by_runtime, read_events  # noqa: PLC0415
 
     gate = Path(log.folder, _IN_A_RUN)
-    reports = by_runtime(read_events(*map(RunLog, with_nested(log.folder))))
+    made = {}
     try:
         served = [each.read_bytes() for each in (gate / SERVED_FOLDER).iterdir()]
         for runtime, row in RUNTIMES.items():
-            did = reports.get(runtime, {"hits": {}, "builds": 0, "unhooked": []})
             outputs = [path for pattern in row.outputs for path in (gate / runtime).rglob(pattern) if path.is_file()]
-            made = _not_unpacked(outputs, served)
-            if len(made) > sum(did["hits"].values()) + did["builds"] and not did["unhooked"]:
-                log.add(UNHOOKED, runtime, made[0].name, reason=row.why_not_cached)
+            if compiled := _not_unpacked(outputs, served):
+                made[runtime] = compiled
     except OSError:
         log.note_loss()
+    if not made:
+        return
+    reports = by_runtime(read_events(*map(RunLog, with_nested(log.folder))))
+    for runtime, paths in made.items():
+        did = reports.get(runtime, {"hits": {}, "builds": 0, "unhooked": []})
+        if len(paths) > sum(did["hits"].values()) + did["builds"] and not did["unhooked"]:
+            log.add(UNHOOKED, runtime, paths[0].name, reason=RUNTIMES[runtime].why_not_cached)
 
 
 def _not_unpacked(outputs: "list[Path]", served: list[bytes]) -> "list[Path]":

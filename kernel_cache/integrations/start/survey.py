@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from kernel_cache.integrations.adapters.table import RUNTIMES, Row
-from kernel_cache.integrations.kit.versions import numbers_of
+from kernel_cache.integrations.kit.versions import numbers_of, why_not_known
 from kernel_cache.integrations.start.activation import hook_runtime, split_names
 from kernel_cache.integrations.start.features import hook_of
 from kernel_cache.runtime_names import RUNTIMES_VARIABLE
@@ -53,8 +53,8 @@ def _by_version(row: Row, version: str | None) -> dict[str, Any]:
     facts = {"version": version, "hooked": ", ".join(row.features) or None, "problem": None}
     if row.builds_in:
         facts["problem"] = row.why_not_cached
-    if version and row.oldest and numbers_of(version) < numbers_of(row.oldest):
-        facts |= {"hooked": None, "problem": f"its version is {version}, and kcache knows {row.oldest} and later"}
+    if version and (reason := why_not_known(version, row.oldest)):
+        facts |= {"hooked": None, "problem": reason}
     is_newer = bool(version and row.tested_up_to and numbers_of(version) > numbers_of(row.tested_up_to))
     return {**facts, "is_newer_than_tested": is_newer}
 

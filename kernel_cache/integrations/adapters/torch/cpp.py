@@ -73,7 +73,8 @@ def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None
     fields["headers"] = _headers_of(words, str(target), is_built=False)
     if any("=native" in word for word in words):
         fields["cpu"] = describe_cpu()
-    with _cache.cache.reserve(_cache.key("torch_cpp", fields, _details(words, fields))) as reservation:
+    key = _cache.key("torch_cpp", fields, partial(_details, words, str(target), fields))
+    with _cache.cache.reserve(key) as reservation:
         if reservation.pack is None:
             for header in _precompilers.keys() & words:
                 _precompile(header)
@@ -89,11 +90,11 @@ def _get_or_build(builder: Any, target: Path, build: Callable[[], None]) -> None
             inductor("codecache").write_atomic(str(target), reservation.pack.binary, make_dirs=True)
 
 
-def _details(words: list[str], fields: dict[str, Any]) -> dict[str, Any]:
+def _details(words: list[str], target: str, fields: dict[str, Any]) -> dict[str, Any]:
     """Say what the fields stand for. Of bytes, an entry records only a hash."""
     pairs = list(zip(words[1:], fields["command"], strict=True))
     sources = [portable for word, portable in pairs if word.endswith(".cpp")]
-    flags = [portable for word, portable in pairs if not os.path.isfile(word)]
+    flags = [portable for word, portable in pairs if word != target and not os.path.isfile(word)]
     return {
         "source": " ".join(sources).encode(),
         "version of torch": fields["torch"][0],
