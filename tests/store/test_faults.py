@@ -14,7 +14,7 @@ import pytest
 
 from kernel_cache import KernelCache, KernelCacheError, KernelKey, KernelMeta, MissError
 
-from support.clocks import JumpingClock
+from support.clocks import JumpingClock, SleepOnlyClock
 from support.processes import Child, at_each_file_call, tag_of, tagged_pack
 from support.samples import files_in, make_pack, never_build
 
@@ -60,9 +60,10 @@ def test_each_error_at_each_file_call(tmp_path, caplog, warnings, name, situatio
         root.parent.mkdir(parents=True)
         if (tmp_path / "prepared").exists():
             shutil.copytree(tmp_path / "prepared", root)
+        # A step must be the same call in both attempts, and by a real clock a slow insert reads its limits again.
         with (
             at_each_file_call(root.parent, fail) as calls,
-            KernelCache(root, clock=JumpingClock(), max_entries=2, strict=strict, lock_timeout=0.02) as cache,
+            KernelCache(root, clock=SleepOnlyClock(), max_entries=2, strict=strict, lock_timeout=0.02) as cache,
         ):
             assert tag_of(cache.get_or_build(KEY, build)) == "right"
         return root, len(calls)

@@ -19,6 +19,13 @@ class JumpingClock:
         self.ahead += seconds
 
 
+class SleepOnlyClock(JumpingClock):
+    """Only a sleep takes time on it, so timeouts run out, and a slow machine makes the same calls as a quick one."""
+
+    def monotonic(self):
+        return self.ahead
+
+
 class StoppedClock:
     """No time passes on it, however slow the machine is."""
 
