@@ -215,6 +215,55 @@ def test_addition_to_numba_that_the_function_does_not_name_is_seen(fleet, other)
     assert built == [1, 1, 0] and [each.stdout for each in nodes] == ["20\n", "30\n", "20\n"]
 
 
+UNKNOWN_EXTENSION = """
+import threading
+LOCK = threading.Lock()
+@extending.overload_method(numba.types.Integer, "scaled")
+def _(x): return LOCK and None
+
+lazy = types.ModuleType("lazy")
+lazy.__getattr__ = lambda name: print("walked") if name == "unused" else getattr(object, name)
+STEP = 2
+def step(): ...
+@extending.overload(step)
+def _():
+    value = STEP or lazy.unused
+    return lambda: value
+"""
+
+
+def test_addition_to_numba_that_no_key_can_hold_ends_all_looking_at_inputs(fleet):
+    """The second function gets the overload from before STEP changed, and nothing has noted that."""
+    main = """
+print(njit(cache=True)(lambda: other.step())())
+other.LOCK, other.STEP = None, 3
+print(njit(cache=True)(lambda: other.step() + 10)())
+"""
+    one, without_lock = fleet(), fleet()
+    misses = run_on(one, UNKNOWN_EXTENSION, main)["misses"]
+    assert one.stdout == "2\n12\n" and [miss["reason"] for miss in misses] == ["uncacheable"] * 2
+
+    run_on(without_lock, UNKNOWN_EXTENSION + "LOCK = None", main)
+    assert "walked" in without_lock.stdout
+
+
+def test_addition_to_numba_that_imports_late_costs_only_the_first_entry(fleet):
+    other = """
+@extending.overload_method(numba.types.Integer, "scaled")
+def _(x):
+    from late import STEP
+    return lambda x: x * STEP
+"""
+    main = """
+print(njit(cache=True)(lambda: 1)())
+import late
+print(njit(cache=True)(lambda x: x.scaled())(10))
+"""
+    one = fleet()
+    write_all(one.folder / "job", {"late.py": "STEP = 2"})
+    assert run_on(one, other, main)["builds"] == 1 and one.stdout == "1\n20\n"
+
+
 def test_fastmath_of_an_earlier_function_does_not_reach_an_entry(fleet):
     """Numba compiles its helper for complex division once in a process, with the options of its first caller."""
     main = """

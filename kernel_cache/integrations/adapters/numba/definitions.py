@@ -13,7 +13,15 @@ from kernel_cache.integrations.kit.closures import closure_of
 from .bytecode import Import, Read, uses_of
 from .extensions import Extensions
 from .libraries import full_name, is_library, is_pure, loaded, module_of
-from .values import Definition, UnknownInputError, Use, is_kept_by_enum, is_plain_object, jitted_classes
+from .values import (
+    Definition,
+    NotImportedError,
+    UnknownInputError,
+    Use,
+    is_kept_by_enum,
+    is_plain_object,
+    jitted_classes,
+)
 
 # Most special attributes, such as `__globals__` and `__file__`, lead out of what we have described.
 _HARMLESS_SPECIAL_ATTRIBUTES = frozenset(
@@ -145,13 +153,13 @@ def _holds_as_data(value: Any, attribute: str, extensions: Extensions) -> bool:
 def _imported(statement: Import, function: FunctionType) -> Iterator[Part]:
     name = resolve_name("." * statement.level + statement.module, function.__globals__.get("__package__"))
     if name not in sys.modules:
-        raise UnknownInputError(f"the module {name}, which is not imported yet")
+        raise NotImportedError(f"the module {name}, which is not imported yet")
     if not statement.names:
         # `import a.b` binds `a`.
         yield Part(f"imports {name}", [sys.modules[name.partition(".")[0]], sys.modules[name]], Use.RUN)
     for attribute in statement.names:
         if not hasattr(sys.modules[name], attribute):
-            raise UnknownInputError(f"{name}.{attribute}, which is not imported yet")
+            raise NotImportedError(f"{name}.{attribute}, which is not imported yet")
         yield Part(f"imports {name}:{attribute}", getattr(sys.modules[name], attribute), Use.RUN)
 
 

@@ -1,6 +1,7 @@
 """Everything that a Numba compile can take in, found by walking from its function. Numba's own key has little of it."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from hashlib import sha256
 from types import FunctionType, ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 from .definitions import Part, dispatcher_of, parts_of
 from .extensions import Extensions
 from .libraries import full_name
-from .values import Definition, Description, UnknownInputError, Use
+from .values import Definition, Description, NotImportedError, UnknownInputError, Use
 
 
 class _History:
@@ -28,7 +29,34 @@ class _History:
             self.changed_part = part.name.removeprefix("reads ")
 
 
+class _GeneralExtensions:
+    """Whether keys can hold the program's extensions of Numba itself, which are part of each key.
+
+    If not, no function has a key, and walking its inputs would only cost time: seconds, under PyTensor. Without those
+    walks no history is noted, so the answer then stands for the rest of the process.
+    """
+
+    def __init__(self) -> None:
+        self.why_uncacheable: str | None = None
+
+    def check(self, general: Part, holder: Any, extensions: Extensions) -> None:
+        seen: dict[tuple[int, Use], Definition] = {}
+        pending: deque[tuple[Any, Iterable[Part]]] = deque([(holder, [general])])
+        while pending and self.why_uncacheable is None:
+            holder, parts = pending.popleft()
+            try:
+                for part in parts:
+                    for each in Description(part.value, part.use, extensions).definitions:
+                        if seen.setdefault((id(each.value), each.use), each) is each:
+                            pending.append((each.value, parts_of(each, extensions)))
+            except NotImportedError:
+                continue
+            except Exception as error:  # looking at the program's objects may run its code
+                self.why_uncacheable = _reason(error, holder)
+
+
 _histories: "weakref.WeakKeyDictionary[Any, _History]" = weakref.WeakKeyDictionary()
+_general_extensions = _GeneralExtensions()
 
 
 class Inputs:
@@ -38,7 +66,6 @@ class Inputs:
         # The program's functions, classes and the like. Two processes with one digest have them in one order.
         self.definitions: list[Definition] = []
         self.library_modules: set[str] = set()
-        self.why_uncacheable: str | None = None
         self._extensions = Extensions(target)
         self._numbers: dict[tuple[int, Use], int] = {}
         self._described = 0
@@ -46,11 +73,15 @@ class Inputs:
         self._hash = sha256()
         self.definitions.append(Definition(function, Use.BODY))
         self._numbers[id(function), Use.BODY] = 0
-        general = [tuple(extension) for extension in self._extensions.general]
-        self.digest = self.add([*parts, Part("extensions", general, Use.RUN)])
+        general = Part("extensions", [tuple(extension) for extension in self._extensions.general], Use.RUN)
+        _general_extensions.check(general, function, self._extensions)
+        self.why_uncacheable = _general_extensions.why_uncacheable
+        self.digest = self.add([*parts, general])
 
     def add(self, parts: Iterable[Part]) -> bytes:
         """Take in more, and return the hash of everything so far."""
+        if _general_extensions.why_uncacheable:
+            return b""
         for part in parts:
             self._add_part(part, self.definitions[0].value)
         while self._described < len(self.definitions):
@@ -90,14 +121,14 @@ class Inputs:
             for part in parts_of(definition, self._extensions):
                 history.note(part, self._add_part(part, definition.value))
         except Exception as error:  # looking at the program's objects may run its code
-            self._refuse_for(error, definition.value)
+            self.refuse(_reason(error, definition.value))
 
     def _add_part(self, part: Part, holder: Any) -> object:
         """Return the part's state, to compare within this process."""
         try:
             description = Description(part.value, part.use, self._extensions)
         except Exception as error:
-            self._refuse_for(error, holder)
+            self.refuse(_reason(error, holder))
             return None
         self.library_modules |= description.library_modules
         numbers = list(map(self._number_of, description.definitions))
@@ -111,11 +142,11 @@ class Inputs:
         self._referred_to.add(number)
         return number
 
-    def _refuse_for(self, error: Exception, holder: Any) -> None:
-        if isinstance(error, UnknownInputError):
-            self.refuse(f"{full_name(holder)} uses {error}, which no key can hold")
-        else:
-            self.refuse(f"looking at what {full_name(holder)} uses raised {type(error).__name__}")
+
+def _reason(error: Exception, holder: Any) -> str:
+    if isinstance(error, UnknownInputError):
+        return f"{full_name(holder)} uses {error}, which no key can hold"
+    return f"looking at what {full_name(holder)} uses raised {type(error).__name__}"
 
 
 def _has_history(value: Any) -> bool:

@@ -26,6 +26,10 @@ class UnknownInputError(Exception):
     """Something may shape the compile in a way that no key can hold. The message names it."""
 
 
+class NotImportedError(UnknownInputError):
+    """The code imports something that is not there yet. Once it has run, a later key can hold that."""
+
+
 class Use(enum.Enum):
     """How a compile uses a function or a value."""
 
