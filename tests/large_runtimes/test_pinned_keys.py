@@ -15,13 +15,13 @@ PROBE = """
 from torch._inductor.cpu_vec_isa import VecAVX2
 assert VecAVX2().check_build('extern "C" void __avx_chk_kernel() {}')
 """
-SAME_EVERYWHERE = {"variant", "code", "files", "processes", "module", "signature", "layout", "asserts"}
+SAME_EVERYWHERE = {"variant", "code", "processes", "module", "signature", "layout", "asserts"}
 PINNED = {
     "torch": {
         "torch_autograd": "59ae1e2f44f9",
         "torch_cpp": "6b2cd23555b2",
         "torch_graph": "a93122a3d617",
-        "torch_headers": "9fe75b6dce0a",
+        "torch_headers": "a84c8b924381",
     },
     "torch probe": {"torch_probe": "ef2455dc285c"},
     "torch autotune": {"double": "2b44775e7431", "torch_autotune": "eabf38343483"},
@@ -42,4 +42,8 @@ def test_each_kind_of_key_keeps_its_digest(node, tmp_path, name):
     }
     one = node()
     one.run(*others.get(name) or [write_program(tmp_path, name)])
-    assert pinned_digests(one.cache, SAME_EVERYWHERE) == PINNED[name]
+    # CuPy's only file is the program's source. torch's are the headers that this processor needs.
+    digests = pinned_digests(one.cache, SAME_EVERYWHERE | ({"files"} if name == "cupy" else set()))
+    if name != "torch probe":
+        digests.pop("torch_probe", None)  # whether torch probes, and with what code, depends on the processor
+    assert digests == PINNED[name]
