@@ -42,7 +42,7 @@ def test_each_kind_of_key_keeps_its_digest(node, tmp_path, name):
     }
     one = node()
     one.run(*others.get(name) or [write_program(tmp_path, name)])
-    # CuPy's only file is the program's source. torch's are the headers that this processor needs.
+    # CuPy's files are the program's own. torch's are the headers that this processor needs.
     digests = pinned_digests(one.cache, SAME_EVERYWHERE | ({"files"} if name == "cupy" else set()))
     if name != "torch probe":
         digests.pop("torch_probe", None)  # whether torch probes, and with what code, depends on the processor
