@@ -66,6 +66,7 @@ class Inputs:
         # The program's functions, classes and the like. Two processes with one digest have them in one order.
         self.definitions: list[Definition] = []
         self.library_modules: set[str] = set()
+        self.why_uncacheable = _general_extensions.why_uncacheable
         self._extensions = Extensions(target)
         self._numbers: dict[tuple[int, Use], int] = {}
         self._described = 0
@@ -73,18 +74,16 @@ class Inputs:
         self._hash = sha256()
         self.definitions.append(Definition(function, Use.BODY))
         self._numbers[id(function), Use.BODY] = 0
-        general = Part("extensions", [tuple(extension) for extension in self._extensions.general], Use.RUN)
-        _general_extensions.check(general, function, self._extensions)
-        self.why_uncacheable = _general_extensions.why_uncacheable
-        self.digest = self.add([*parts, general])
+        self._general = Part("extensions", [tuple(extension) for extension in self._extensions.general], Use.RUN)
+        self.digest = self.add([*parts, self._general])
 
     def add(self, parts: Iterable[Part]) -> bytes:
         """Take in more, and return the hash of everything so far."""
-        if _general_extensions.why_uncacheable:
-            return b""
         for part in parts:
             self._add_part(part, self.definitions[0].value)
         while self._described < len(self.definitions):
+            if _general_extensions.why_uncacheable:
+                return b""
             self._add_definition(self.definitions[self._described])
             self._described += 1
         for number, (value, _) in enumerate(self.definitions):
@@ -95,7 +94,10 @@ class Inputs:
         return self._hash.digest()
 
     def refuse(self, reason: str) -> None:
-        self.why_uncacheable = self.why_uncacheable or reason
+        if self.why_uncacheable is None:
+            # Checked only now, since a walk that refuses nothing shows that keys can hold the extensions.
+            _general_extensions.check(self._general, self.definitions[0].value, self._extensions)
+            self.why_uncacheable = _general_extensions.why_uncacheable or reason
 
     def is_portable(self, value: Any) -> bool:
         """Whether the Numba types in the value, once pickled, are equal to those of another process."""
