@@ -49,19 +49,20 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
     """
     settings = Settings(directory, {})  # a wrong setting shows now, and not deep in the program
     variables = _settings_for_program(settings)
+    variables |= _variables_of_adapters(variables[RUNTIMES_VARIABLE])
     program = Program(command)
     if fail_on_miss:
         program.keep_track_of_processes()
     with ExitStack() as cleanup:
         try:
             folder = cleanup.enter_context(run_folder())
-            variables |= {RUN_VARIABLE: folder} | _variables_of_adapters(variables[RUNTIMES_VARIABLE], folder)
+            variables[RUN_VARIABLE] = folder
             if fail_on_miss:
                 variables |= make_empty_caches(folder)
             if settings.job is not None:  # this fetches ahead while the program is still starting
                 variables |= cleanup.enter_context(fetching_for_commands(directory, folder))
         except OSError as error:
-            status = _run(program, variables | _variables_of_adapters(variables[RUNTIMES_VARIABLE], None), report)
+            status = _run(program, variables, report)
             verdict = Verdict(
                 {}, [f"it has nowhere for its notes: {explain_os_error(error, 'TMPDIR')}"], has_all_notes=False
             )
@@ -99,12 +100,12 @@ def _settings_for_program(settings: Settings) -> dict[str, str]:
     return variables
 
 
-def _variables_of_adapters(chosen: str, folder: str | None) -> dict[str, str]:
+def _variables_of_adapters(chosen: str) -> dict[str, str]:
     """These need no patch, and so reach a program that lacks kcache."""
     variables: dict[str, str] = {}
     for runtime in split_names(chosen):
         if RUNTIMES[runtime].sets_variables:
-            variables |= adapter_of(runtime).variables(folder)
+            variables |= adapter_of(runtime).variables()
     return variables
 
 

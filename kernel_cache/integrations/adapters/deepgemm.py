@@ -1,34 +1,35 @@
 """DeepGEMM: its nvcc runs through `kcache-cc`. It documents this variable, so any version will do."""
 
 import os
-import shlex
 
-from kernel_cache import RuntimeCache, RuntimeHook
+from kernel_cache import RuntimeHook
 from kernel_cache.compiler.host import find_program
-from kernel_cache.integrations.kit.launcher import launcher_for
+from kernel_cache.integrations.kit.launcher import installed_program
 
 HOOK = RuntimeHook("deepgemm", feature="compiles")
 _VARIABLE = "DG_JIT_NVCC_COMPILER"
-_scripts = RuntimeCache("deepgemm")
-
-for _module in ("deep_gemm", "vllm.third_party.deep_gemm"):
-    HOOK.on_import(_module)(lambda _: os.environ.update(variables(_scripts.path_of("deepgemm"))))
+_SCRIPT = "kcache-deepgemm-nvcc"
 
 
-def variables(folder: str | None) -> dict[str, str]:
-    """Return the variable, unless the user has set it. It takes only a path, so a script goes in `folder`."""
-    launcher, nvcc = launcher_for("deepgemm"), _own_nvcc()
-    if _VARIABLE in os.environ or folder is None or launcher is None or nvcc is None:
-        return {}
-    script = os.path.join(folder, "nvcc")
-    with open(os.open(script, os.O_WRONLY | os.O_CREAT, 0o755), "wb") as file:
-        file.write(os.fsencode(f'#!/bin/sh\nexec {launcher} {shlex.quote(nvcc)} "$@"\n'))
-    return {_VARIABLE: script}
+def variables() -> dict[str, str]:
+    """Return the variable, unless the user has set it. With no nvcc it stays unset, by which vLLM knows that."""
+    script = installed_program(_SCRIPT)
+    return {_VARIABLE: script} if script and _VARIABLE not in os.environ and _has_nvcc() else {}
 
 
-def _own_nvcc() -> str | None:
-    """Return the nvcc that DeepGEMM would choose by itself."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    if home:
-        return find_program(f"{home}/bin/nvcc")
-    return find_program("nvcc") or find_program("/usr/local/cuda/bin/nvcc")
+def _set_for_this_node(_module: object) -> None:
+    """The value may have come from a node that has kcache in another place, or that has an nvcc."""
+    if os.path.basename(os.environ.get(_VARIABLE, "")) == _SCRIPT:
+        del os.environ[_VARIABLE]
+    os.environ.update(variables())
+
+
+def _has_nvcc() -> bool:
+    """Whether the script will find one."""
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    chosen = os.environ.get("DJ_JIT_NVCC_COMPILER") or (toolkit and f"{toolkit}/bin/nvcc")
+    return any(map(find_program, [chosen] if chosen else ["nvcc", "/usr/local/cuda/bin/nvcc"]))
+
+
+for _name in ("deep_gemm", "vllm.third_party.deep_gemm", "vllm.utils.deep_gemm"):
+    HOOK.on_import(_name)(_set_for_this_node)

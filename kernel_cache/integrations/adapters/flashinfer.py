@@ -6,10 +6,10 @@ from kernel_cache import RuntimeHook
 from kernel_cache.integrations.kit.launcher import launcher_for
 
 HOOK = RuntimeHook("flashinfer", feature="compiles")
-HOOK.on_import("flashinfer.jit.cpp_ext")(lambda _module: os.environ.update(variables(None)))
+HOOK.on_import("flashinfer.jit.cpp_ext")(lambda _module: os.environ.update(variables()))
 
 
-def variables(_folder: str | None) -> dict[str, str]:
+def variables() -> dict[str, str]:
     """Return those that the user has not set."""
     launcher, names = launcher_for("flashinfer"), ("FLASHINFER_NVCC_LAUNCHER", "FLASHINFER_CXX_LAUNCHER")
     return {name: launcher for name in names if launcher and name not in os.environ}

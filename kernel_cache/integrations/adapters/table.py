@@ -9,7 +9,7 @@ class Row:
     """One runtime, which a program imports as `package`. `features` gives the modules that each feature patches.
 
     A version below `oldest` keeps its own cache. Above `tested_up_to`, each feature runs if its patches fit. An adapter
-    that `sets_variables` has a function `variables(folder)`, which `kcache exec` calls for programs that lack kcache.
+    that `sets_variables` has a function `variables()`, which `kcache exec` calls for programs that lack kcache.
 
     A runtime with no features has no adapter, and is only watched: it compiles in the functions of `builds_in`.
 
@@ -72,7 +72,7 @@ _CACHED = {
     "cupy": Row("cupy", {"kernels": ["cupy.cuda.compiler"]}, oldest="14.1", tested_up_to="14.3"),
     "deepgemm": Row(
         "deep_gemm",
-        {"compiles": ["deep_gemm", "vllm.third_party.deep_gemm"]},
+        {"compiles": ["deep_gemm", "vllm.third_party.deep_gemm", "vllm.utils.deep_gemm"]},
         sets_variables=True,
         # SGLang sets the first from the second.
         cache_variables={"DG_JIT_CACHE_DIR": "{folder}", "SGLANG_DG_CACHE_DIR": "{folder}"},

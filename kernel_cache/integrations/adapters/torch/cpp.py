@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernel_cache import RuntimeCache, RuntimeHook, Scope, describe_cpu, host_target
 from kernel_cache.compiler.flags import with_previous
+from kernel_cache.forks import ProcessLock
 
 from .state import inductor
 
@@ -36,6 +37,7 @@ _precompilers: dict[str, Callable[[], str]] = {}
 _checked_files: set[str] = set()
 _loading_library: Scope[bool] = Scope()
 _probing: Scope[bool] = Scope()
+_one_at_a_time = ProcessLock()
 
 
 @HOOK.around(_LOAD)
@@ -151,6 +153,13 @@ def _precompile(header: str) -> None:
         if os.path.exists(real + suffix):
             os.symlink(real + suffix, aside := f"{header}.{os.urandom(8).hex()}")
             os.replace(aside, header + suffix)
+
+
+@HOOK.around("torch._inductor.cpu_vec_isa:valid_vec_isa_list")
+def _probe_in_one_thread(original: Any) -> Any:
+    """A probe adds its flag to torch's for a while. Threads that overlap would leave it there, in every later key."""
+    with _one_at_a_time:
+        return original()
 
 
 @HOOK.around(_PROBE, knows="")

@@ -1,5 +1,6 @@
 """The Triton binaries that come with a graph. These patches are a part of the feature in `graphs.py`."""
 
+import copy
 import dataclasses
 import os
 from hashlib import sha256
@@ -7,6 +8,7 @@ from typing import Any
 
 from kernel_cache import RuntimeCache
 
+from . import bundled
 from .state import in_own_folder, inductor
 
 # The Triton adapter looks for a file of this name. Importing the name from there would import Triton.
@@ -17,6 +19,8 @@ _cache = RuntimeCache("torch")
 
 def unpack(original: Any, bundle: Any) -> Any:
     """Unpack a graph's kernels, so that the bytes which run are those of its entry."""
+    if bundled.will_be_saved_again():
+        bundle = copy.deepcopy(bundle)  # a tuner that has been loaded can no longer be pickled
     # By this one more file the Triton adapter knows the kernels that need no compile.
     mark = inductor("triton_bundler").TritonKernelArtifact(_UNPACKED_MARK, b"")
     kernels = [dataclasses.replace(each, artifacts=[*each.artifacts, mark]) for each in bundle.kernel_artifacts]

@@ -2,28 +2,25 @@
 
 Only a key that `keys.py` has completed is looked up or stored. Under any other, torch goes on as it does on a
 machine with empty caches.
-
-torch keeps several graphs under one key, each with guards that say which shapes it fits. They are numbered here. torch
-reads them in order until one fits, and a new graph takes the first free number.
 """
 
+import inspect
 import itertools
 import os
 import pickle
 import re
 import sys
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kernel_cache import KernelCacheError, KernelKey, KernelPack, RuntimeCache, RuntimeHook, Scope, UncacheableError
+from kernel_cache import KernelCacheError, RuntimeCache, RuntimeHook, Scope, UncacheableError
 from kernel_cache.errors import printable
 from kernel_cache.log import logger
 
-from . import graph_kernels
+from . import bundled, graph_kernels, variants
 from .details import Details, without_text
 from .keys import autograd_additions, check_own_key, digest_of, graph_additions, nodes_of
 from .state import inductor
@@ -31,14 +28,11 @@ from .state import inductor
 Candidate = tuple[Any, bytes, bool]  # a graph, its pickle, and whether it is local
 Keyed = tuple[str, list[str]]  # torch's key, and the lines that describe it
 
-# Only such a graph depends on the processor, so a fleet of GPUs shares the others whatever its CPUs are.
-_CPU_CODE = (b"cpp_fused", b"cpp_pybinding", b"CppWrapperCodeCache", b"ops.mkl")
-_MOST_VARIANTS = 64
-_MOST_DETAILS = 256
 # In a completed key, this stands between torch's part and ours.
 _COMPLETED = "_kcache_"
-# This stands in a saved graph, in the place of its script for a bug report.
+# These stand in a saved graph, in the place of its script for a bug report.
 _NAMES_OWN_FILES = "kcache: its code names files in this node's folders"
+_HAS_NO_SHARED_KEY = "kcache: it was compiled under no shared key"
 
 _AUTOGRAD = "torch._functorch._aot_autograd.autograd_cache"
 _CODECACHE = "torch._inductor.codecache"
@@ -54,17 +48,15 @@ class _Compile:
     """One FX graph on its way through Inductor."""
 
     why_not_cached: str | None = "torch's graph cache is off"
+    has_key: bool = False
 
 
 _cache = RuntimeCache("torch")
 _compiling: Scope[_Compile] = Scope()
 # The functions that the program has given `compile_fx`, which calls itself.
 _inner_compiles: Scope[list[Any]] = Scope()
-_loading_artifact: Scope[bool] = Scope()
-# By key and by thread, the variant that was last looked at. If torch goes on to compile, that one was of no use.
-_last_looked: dict[str, dict[int, KernelKey]] = {}
-# By key, the latest last. An autograd entry is saved only after its backward pass, so they outlast a compile.
-_details: dict[str, Details] = {}
+# Whether the program has asked for a graph by a key that it noted earlier, as opposed to torch with a key just made.
+_asked_by_program: Scope[bool] = Scope()
 # The keys that the program itself has put in torch's folder, with `load_cache_artifacts`.
 _loaded_by_program: set[str] = set()
 
@@ -76,14 +68,20 @@ HOOK.around(f"{_STATIC_LAUNCHER}.make_launcher")(graph_kernels.make_launcher)
 
 @HOOK.around(f"{_COMPILE_FX}:compile_fx")
 def _note_inner_compile(original: Any, inner_compile: Any) -> Any:
-    with _inner_compiles.enter([_inner_compiles.get(), inner_compile]):
+    with _inner_compiles.enter([*(_inner_compiles.get() or []), inner_compile]):
         return original()
 
 
 @HOOK.around(f"{_COMPILE_FX}:_compile_fx_inner")
-def _compile_graph(original: Any) -> Any:
-    with _compiling.enter(_Compile()):
-        return original()
+def _compile_graph(original: Any, gm: Any) -> Any:
+    with _compiling.enter(_Compile()) as graph:
+        if not bundled.is_on():
+            return original()
+        if bundled.has_nothing_to_compile(gm):
+            graph.why_not_cached = None
+            return original()
+        with bundled.through_the_graph_cache():
+            return original()
 
 
 @HOOK.around(f"{_CODECACHE}:FxGraphCache.prepare_key")
@@ -91,6 +89,7 @@ def _note_why_not_cached(original: Any) -> Any:
     graph = _compiling.get() or _Compile()
     graph.why_not_cached = "its key is the program's own"  # unless `_graph_key` runs, and knows better
     keyed, lookup = original()
+    graph.has_key = keyed is not None
     if keyed is None:
         graph.why_not_cached = str(lookup.get("cache_bypass_reason"))
     elif _is_shared(keyed[0]):
@@ -106,7 +105,7 @@ def _count_what_is_not_cached(original: Any) -> Any:
     if graph.why_not_cached is None:
         return original()
     with _cache.uncacheable("a torch graph", graph.why_not_cached):
-        return original()
+        return original() if graph.has_key else bundled.compile_with_kernels(original)
 
 
 @HOOK.around(f"{_CODECACHE}:compiled_fx_graph_hash")
@@ -129,7 +128,7 @@ def _autograd_key(original: Any, example_inputs: Any, config: Any, mod: Any = No
     if key in _loaded_by_program:
         return key, lines
     try:
-        additions = autograd_additions(mod or gm, example_inputs, config.decompositions, _inner_compiles.get())
+        additions = autograd_additions(mod or gm, example_inputs, config, _inner_compiles.get())
     except UncacheableError as reason:
         logger().info("kcache: a torch graph is traced on each node, because %s", printable(str(reason)))
         return key, lines
@@ -138,10 +137,7 @@ def _autograd_key(original: Any, example_inputs: Any, config: Any, mod: Any = No
 
 def _completed(key: str, lines: list[str], graph: Any, inputs: Any, additions: dict[str, Any]) -> Keyed:
     key += _COMPLETED + digest_of(additions)
-    _details.pop(key, None)
-    _details[key] = Details(lines, nodes_of(graph), inputs, additions)
-    for old in list(_details)[:-_MOST_DETAILS]:
-        _details.pop(old, None)
+    variants.describe(key, Details(lines, nodes_of(graph), inputs, additions))
     return key, list(map(without_text, lines))
 
 
@@ -168,7 +164,20 @@ def _note_loaded(original: Any, self: Any) -> Any:
 
 @HOOK.around("torch._inductor.standalone_compile:CacheCompiledArtifact._load_impl")
 def _load_artifact(original: Any) -> Any:
-    with _loading_artifact.enter(True):
+    with _asked_by_program.enter(True):
+        return original()
+
+
+@HOOK.around(f"{_CODECACHE}:FxGraphCache.load_with_key")
+def _load_for_torch(original: Any) -> Any:
+    with _asked_by_program.enter(bool(_asked_by_program.get())):
+        return original()
+
+
+@HOOK.around(f"{_CODECACHE}:FxGraphCache._lookup_graph")
+def _look_up(original: Any) -> Any:
+    """vLLM's InductorAdaptor calls this itself, and asserts that the graph is in the folder beside its note."""
+    with _asked_by_program.enter(_asked_by_program.get() is not False):
         return original()
 
 
@@ -183,6 +192,9 @@ def _prepare_for_other_nodes(original: Any, self: Any) -> None:
     folders = [inductor("runtime.runtime_utils").cache_dir(), os.environ.get("TRITON_CACHE_DIR")]
     if any(os.path.join(folder, "") in code for folder in folders if folder):
         self.runnable_graph_str = _NAMES_OWN_FILES
+    # An autograd entry that has such a graph inside it must not carry it to other nodes.
+    if not _is_shared(getattr(self, "_fx_graph_cache_key", None) or ""):
+        self.runnable_graph_str = _HAS_NO_SHARED_KEY
 
 
 @HOOK.around("torch._inductor.output_code:CompiledFxGraph.write_to_disk")
@@ -198,7 +210,7 @@ def _write_code(original: Any, self: Any) -> str:
 def _candidates(original: Any, cls: Any, local: bool, key: str) -> Iterator[Candidate]:
     kind = {"FxGraphCache": "graph", "AOTAutogradCache": "autograd"}[cls.__name__]
     # torch's folder may hold a graph for another processor, so only what the program has put there is read.
-    is_programs_own = key in _loaded_by_program or _loading_artifact.get() is not None
+    is_programs_own = key in _loaded_by_program or bool(_asked_by_program.get())
     of_torch: Iterator[Candidate] = iter(original(local=local and is_programs_own))
     if not local or not _is_shared(key):
         return of_torch
@@ -207,14 +219,12 @@ def _candidates(original: Any, cls: Any, local: bool, key: str) -> Iterator[Cand
 
 def _our_candidates(original: Any, kind: str, key: str) -> Iterator[Candidate]:
     try:
-        for number in range(_MOST_VARIANTS):
-            variant = _variant(kind, key, number)
-            _last_looked.setdefault(key, {})[threading.get_ident()] = variant
-            pack = _get(kind, variant)
-            if pack is None:
-                return
-            if "isa" not in pack.metadata or pack.metadata["isa"] == _instruction_set():
-                yield pickle.loads(pack.binary), pack.binary, True
+        # An autograd entry only names graphs, and is saved much later, after its backward pass has been compiled.
+        building_in = _compiling if kind == "graph" and _compiling.get() is not None else None
+        for content in variants.read(kind, key, building_in):
+            if kind == "graph" and _may_note_keys():
+                _write_in_torchs_folder(key, content)
+            yield pickle.loads(content), content, True
     except KernelCacheError:
         raise
     except Exception as error:  # a generator runs after the hook's own guard has returned
@@ -222,57 +232,29 @@ def _our_candidates(original: Any, kind: str, key: str) -> Iterator[Candidate]:
         yield from original(remote_cache=None)
 
 
-def _get(kind: str, variant: KernelKey) -> KernelPack | None:
-    # An autograd entry only names graphs, and is saved much later, after its backward pass has been compiled.
-    if kind == "autograd" or _compiling.get() is None:
-        return _cache.get(variant)
-    distributed = sys.modules["torch"].distributed
-    # A compile may hold a collective, and a rank that waited here would never join it.
-    is_a_rank = distributed.is_available() and distributed.is_initialized()
-    return _cache.get(variant, building_in=_compiling, may_wait=not is_a_rank)
-
-
 def _save(kind: str, original: Any, key: str, content: bytes) -> None:
-    if not _is_shared(key):
+    if not _is_shared(key) or (kind == "graph" and _may_note_keys()):
         original()
+    if not _is_shared(key):
         return
-    variant = _variant_to_save(kind, key)
-    if _NAMES_OWN_FILES.encode() in content:
-        _cache.skip(variant)
+    if _HAS_NO_SHARED_KEY.encode() in content:
+        variants.skip(kind, key)
+    elif _NAMES_OWN_FILES.encode() in content:
+        variants.skip(kind, key)
         logger().warning("kcache: a torch graph: is not cached, because its code names files in this node's folders")
-        return
-    metadata = {"isa": _instruction_set()} if any(mark in content for mark in _CPU_CODE) else {}
-    _cache.put(variant, KernelPack.create(variant.label, content, ".bin", metadata), target=_target())
+    else:
+        variants.save(kind, key, content)
 
 
 HOOK.around(f"{_CODECACHE}:FxGraphCache._write_to_local_cache", knows="")(partial(_save, "graph"))
 HOOK.around(f"{_AUTOGRAD}:AOTAutogradCache._write_to_local_cache", knows="")(partial(_save, "autograd"))
 
 
-def _variant_to_save(kind: str, key: str) -> KernelKey:
-    looked_at = _last_looked.get(key, {})
-    if threading.get_ident() in looked_at:
-        return looked_at.pop(threading.get_ident())
-    if looked_at:  # a backward pass may be compiled by another thread than the one that looked
-        return looked_at.popitem()[1]
-    return _variant(kind, key, 0)
+def _may_note_keys() -> bool:
+    """A program that compiles with a function of its own sees each key, and may ask torch's folder for it later."""
+    given = _inner_compiles.get()
+    return given is not None and given[0] is not inductor("compile_fx").compile_fx_inner
 
 
-def _target() -> str:
-    """The GPU that this process has begun to use, if any. Asking must not begin that."""
-    torch = sys.modules["torch"]
-    if not torch.cuda.is_initialized():
-        return "cpu"
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return str(gpu.gcnArchName).partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-
-
-def _variant(kind: str, key: str, number: int) -> KernelKey:
-    fields = {"the graph, its inputs or torch's settings": key, "variant": number}
-    details = _details.get(key)
-    return _cache.key(f"torch_{kind}", fields, None if details is None else partial(details.of_variant, number))
-
-
-def _instruction_set() -> str:
-    """torch's key leaves this out, though its loops are written for one width of vector."""
-    return f"{os.uname().machine} {inductor('cpu_vec_isa').pick_vec_isa()}"
+def _write_in_torchs_folder(key: str, content: bytes) -> None:
+    inspect.unwrap(inductor("codecache").FxGraphCache._write_to_local_cache)(key, content)  # noqa: SLF001 (no public way)

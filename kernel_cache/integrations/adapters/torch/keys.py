@@ -50,20 +50,22 @@ def check_own_key(original: Any, self: Any) -> None:
         raise LookupError(f"its key no longer holds {min(missing)}")
 
 
-def autograd_additions(graph: Any, inputs: Sequence[Any], decompositions: Any, inner_compile: Any) -> dict[str, Any]:
+def autograd_additions(graph: Any, inputs: Sequence[Any], config: Any, inner_compile: Any) -> dict[str, Any]:
     """Return them for the graph that Dynamo made."""
     _require_plain_graph(graph, inputs)
     if torch._functorch.config.force_autograd_cache:
         raise UncacheableError("its compiler may not be Inductor")
+    if getattr(config, "precompile_backend_id", None) is not None:
+        raise UncacheableError("torch's key for it holds a name that only this process has")
     for registration in torch.library._impls:
         if _may_change_tracing(*registration.split("/")):
             raise UncacheableError(f"the program has registered {registration}")
 
     additions = Additions(operators=())
-    additions.search("the arguments of compile_fx", [decompositions, inner_compile])
+    additions.search("the arguments of compile_fx", [config.decompositions, inner_compile])
     additions.search_modules((*_OF_INDUCTOR, *_OF_TRACING), _OF_FUNCTIONS)
     tracing = {
-        "decompositions": _names_in_table(decompositions or {}),
+        "decompositions": _names_in_table(config.decompositions or {}),
         "modes": [torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()],
         "autocast": {kind: _autocast_type(kind) for kind in torch._C._autocast_supported_devices()},
         "einsum": [torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy],
