@@ -56,7 +56,8 @@ class Verdict:
         if refused := sum(len(did["refused"]) for did in reports):
             parts.append(f"{refused:,} refused")
         saved = sum(did["seconds_saved"] for did in reports)
-        is_unknown = hits and not saved  # a bundle has no times
+        # A bundle has no times, so only what its hits cost is known.
+        is_unknown = hits and (not saved or (saved < 0 and any("layer" in did["hits"] for did in reports)))
         parts.append("time saved unknown" if is_unknown else f"{format_duration(round(saved, 3))} saved")
         line = ", ".join(parts)
         if not_cached := [_with_time(runtime, did) for runtime, did in self.runtimes.items() if did["not_kept"]]:

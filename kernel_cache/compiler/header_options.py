@@ -21,6 +21,7 @@ _NAMING_OPTIONS = {
     *("--offload-arch", "-std", "--std", "-cl-std", "-cl-ext", "-x", "-ffp-contract", "-Ofc", "--Ofast-compile"),
     *("-Werror", "--Werror", "--warning-as-error", "-opt-info", "--optimization-info", "--default-stream"),
     *("-frandom-seed", "--frandom-seed", "-dlcm", "--def-load-cache", "-dscm", "--def-store-cache", "--diag_suppress"),
+    *("-march", "-mcpu", "-mtune", "--target"),
     *(f"{dashes}diag-{level}" for dashes in ("-", "--") for level in ("error", "suppress", "warn")),
 }
 _WITH_VALUES = {*_FOLDER_OPTIONS, *_FORCED_HEADER_OPTIONS, *_MACRO_OPTIONS, *_PASSING_OPTIONS}

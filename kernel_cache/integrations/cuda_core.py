@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from glob import glob
-from hashlib import file_digest
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -145,9 +144,7 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
 
     def _hash_of_library(self, name: str) -> str | None:
         path = _path_of_library(name)
-        if path is None:
-            return None
-        return self._programs.remembered(path, os.path.dirname(path), functools.partial(_hash_of_file, path), once=True)
+        return path and self._programs.hash_of(path)
 
 
 def _is_the_programs(frame: FrameType) -> bool:
@@ -183,8 +180,3 @@ def _path_of_library(name: str) -> str | None:
     except DynamicLibNotFoundError:  # the driver then links, and cuda.core's hash has its version
         return None
     return path
-
-
-def _hash_of_file(path: str) -> str:
-    with open(path, "rb") as file:
-        return file_digest(file, "sha256").hexdigest()

@@ -3,25 +3,7 @@
 Each function gets a call of that one, and says whether it will compile.
 """
 
-import subprocess
-import sys
-
-from kernel_cache.compiler.host import LAUNCHER
 from kernel_cache.integrations.kit.patch import Call
-
-
-def _tinygrad(call: Call) -> bool:
-    compiler, source = call.arguments
-    if type(compiler) is sys.modules["tinygrad.device"].Compiler:  # the base class compiles nothing
-        return False
-    return compiler.cachekey is None or sys.modules["tinygrad.helpers"].diskcache_get(compiler.cachekey, source) is None
-
-
-def _tvm_ffi(call: Call) -> bool:
-    """Ninja lists the commands that it would run. The user may have sent them through kcache-cc."""
-    (folder,) = call.arguments
-    listed = subprocess.run(["ninja", "-n", "-v"], cwd=folder, capture_output=True, check=True).stdout
-    return any(b" -o " in line and LAUNCHER.encode() not in line for line in listed.splitlines())
 
 
 def _pyopencl(call: Call) -> bool:
@@ -34,4 +16,4 @@ def _taichi(call: Call) -> bool:
     return bool(call.options.get("is_kernel", True))
 
 
-WILL_COMPILE = {"pyopencl": _pyopencl, "taichi": _taichi, "tinygrad": _tinygrad, "tvm_ffi": _tvm_ffi}
+WILL_COMPILE = {"pyopencl": _pyopencl, "taichi": _taichi}

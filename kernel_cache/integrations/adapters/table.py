@@ -70,6 +70,13 @@ _TRITON = {name: ["triton"] for name in ("kernels", "modules", "autotune", "hash
 
 _CACHED = {
     "cupy": Row("cupy", {"kernels": ["cupy.cuda.compiler"]}, oldest="14.1", tested_up_to="14.3"),
+    "cute_dsl": Row(
+        "cutlass",
+        {"kernels": ["cutlass.base_dsl.compiler", "cutlass.base_dsl.cache_helpers"]},
+        oldest="4.8",
+        tested_up_to="4.9",
+        cache_variables={"CUTE_DSL_CACHE_DIR": "{folder}"},
+    ),
     "deepgemm": Row(
         "deep_gemm",
         {"compiles": ["deep_gemm", "vllm.third_party.deep_gemm", "vllm.utils.deep_gemm"]},
@@ -85,45 +92,90 @@ _CACHED = {
         cache_variables={"FLASHINFER_WORKSPACE_BASE": "{folder}"},
         outputs=("*.o",),
     ),
+    "helion": Row(
+        "helion",
+        {"autotune": [f"helion.autotuner.{name}" for name in ("base_search", "base_cache", "local_cache")]},
+        oldest="1.4",
+        tested_up_to="1.5",
+        cache_variables={"HELION_CACHE_DIR": "{folder}"},
+        outputs=("*.best_config",),
+    ),
     "jax": Row("jax", {"programs": ["jax._src.compiler"]}, oldest="0.6", tested_up_to="0.12"),
     "numba": Row("numba", {"functions": ["numba"]}, oldest="0.61", tested_up_to="0.68"),
+    "numba_cuda": Row(
+        "numba_cuda",
+        {"kernels": [f"numba.cuda.cudadrv.{name}" for name in ("nvvm", "nvrtc", "driver")]},
+        oldest="0.30",
+        tested_up_to="0.30",
+        cache_variables={"NUMBA_CACHE_DIR": "{folder}"},
+    ),
+    "sglang": Row(
+        "sglang",
+        {"extensions": ["sglang.kernels.jit.utils.compile.ninja"]},
+        oldest="1.0",
+        tested_up_to="1.0",
+        cache_variables={"SGLANG_JIT_CACHE_DIR": "{folder}/jit", "SGLANG_CUTE_AOT_CACHE_DIR": "{folder}/cute"},
+        outputs=("*.so",),
+    ),
+    "tilelang": Row(
+        "tilelang",
+        {
+            "kernels": [
+                "tilelang",
+                "tilelang.cache.kernel_cache",
+                "tilelang.cache.cuda_binary_cache",
+                "tilelang.jit.kernel",
+            ]
+        },
+        oldest="0.1.12",
+        tested_up_to="0.1.16",
+        cache_variables={"TILELANG_CACHE_DIR": "{folder}"},
+    ),
+    "tinygrad": Row(
+        "tinygrad",
+        {"kernels": ["tinygrad.device"]},
+        oldest="0.14",
+        tested_up_to="0.14",
+        cache_variables={"CACHEDB": "{folder}/cache.db"},
+        has_common_variable=True,
+    ),
     "torch": Row(
         "torch", _TORCH, oldest="2.11", tested_up_to="2.16", cache_variables={"TORCH_EXTENSIONS_DIR": "{folder}"}
     ),
     "triton": Row("triton", _TRITON, oldest="3.2", tested_up_to="3.9"),
+    "tvm_ffi": Row(
+        "tvm_ffi",
+        {"extensions": ["tvm_ffi.cpp.extension"]},
+        oldest="0.1.11",
+        tested_up_to="0.1.16",
+        cache_variables={"TVM_FFI_CACHE_DIR": "{folder}"},
+        # It builds this in an import, with no hook on the way.
+        outputs=("libtorch_c_dlpack_addon*.so",),
+    ),
+    # It asks torch for no graph while its own folder has the model.
+    "vllm": Row(
+        "vllm",
+        {"models": ["vllm.model_executor.models.registry"]},
+        oldest="0.32",
+        tested_up_to="0.32",
+        cache_variables={"VLLM_CACHE_ROOT": "{folder}"},
+    ),
+    "warp": Row(
+        "warp",
+        {"modules": ["warp._src.build", "warp._src.context"]},
+        oldest="1.20",
+        tested_up_to="1.20",
+        cache_variables={"WARP_CACHE_PATH": "{folder}"},
+    ),
 }
 
 _WATCHED = {
-    # `cute.compile` keeps nothing, so no output would show it.
-    "cute_dsl": Row(
-        "cutlass",
-        builds_in=("cutlass.base_dsl.compiler:Compiler.compile",),
-        cache_variables={"CUTE_DSL_CACHE_DIR": "{folder}"},
-    ),
-    # Triton compiles its kernels. Its own work is the search for their best configuration.
-    "helion": Row(
-        "helion",
-        builds_in=("helion.autotuner.base_search:BaseSearch.autotune",),
-        cache_variables={"HELION_CACHE_DIR": "{folder}"},
-        outputs=("*.best_config",),
-    ),
-    "numba_cuda": Row(
-        "numba_cuda",
-        builds_in=("numba.cuda.cudadrv.nvvm:compile_ir",),
-        cache_variables={"NUMBA_CACHE_DIR": "{folder}"},
-    ),
     "pocl": Row(None, cache_variables={"POCL_CACHE_DIR": "{folder}"}, outputs=("*.so",)),
     "pyopencl": Row("pyopencl", builds_in=("pyopencl:Program.build", "pyopencl:Program.compile")),
     "pytensor": Row(
         "pytensor",
         builds_in=("pytensor.link.c.cmodule:GCC_compiler.compile_str",),
         cache_variables={"PYTENSOR_FLAGS": '{present},base_compiledir="{folder}",compiledir="{folder}/c"'},
-        outputs=("*.so",),
-    ),
-    "sglang": Row(
-        "sglang",
-        builds_in=("sglang.kernels.jit.utils.compile.ninja:build",),
-        cache_variables={"SGLANG_JIT_CACHE_DIR": "{folder}/jit", "SGLANG_CUTE_AOT_CACHE_DIR": "{folder}/cute"},
         outputs=("*.so",),
     ),
     # It compiles in native code, which is asked at every launch. This function runs once for a new kernel.
@@ -133,34 +185,8 @@ _WATCHED = {
         cache_variables={"TI_OFFLINE_CACHE_FILE_PATH": "{folder}"},
         outputs=("*.tic",),
     ),
-    "tilelang": Row(
-        "tilelang",
-        builds_in=("tilelang.jit.kernel:JITKernel._compile_and_create_adapter",),
-        cache_variables={"TILELANG_CACHE_DIR": "{folder}"},
-        outputs=("*.cubin", "*.so"),
-    ),
-    "tinygrad": Row(
-        "tinygrad",
-        builds_in=("tinygrad.device:Compiler.compile_cached",),
-        cache_variables={"CACHEDB": "{folder}/cache.db"},
-        has_common_variable=True,
-    ),
     # torch compiles some of its own operators, such as `special.zeta`, when they are first used on a GPU.
     "torch_jiterator": Row(None, cache_variables={"PYTORCH_KERNEL_CACHE_PATH": "{folder}"}, outputs=("*",)),
-    "tvm_ffi": Row(
-        "tvm_ffi",
-        builds_in=("tvm_ffi.cpp.extension:build_ninja",),
-        cache_variables={"TVM_FFI_CACHE_DIR": "{folder}"},
-        outputs=("libtorch_c_dlpack_addon*.so",),
-    ),
-    # It compiles through torch, but asks torch for nothing while its own folder has the model.
-    "vllm": Row("vllm", cache_variables={"VLLM_CACHE_ROOT": "{folder}"}),
-    "warp": Row(
-        "warp",
-        builds_in=("warp._src.build:build_cpu", "warp._src.build:build_cuda"),
-        cache_variables={"WARP_CACHE_PATH": "{folder}"},
-        outputs=("*.cubin", "*.o", "*.ptx"),
-    ),
 }
 
 RUNTIMES = _CACHED | _WATCHED

@@ -26,24 +26,27 @@ def launcher_for(runtime: str) -> str | None:
     return launcher and f"{shlex.quote(launcher)} {RUNTIME_OPTION}{runtime}"
 
 
-def launch_compilers_in(ninja_file: Path, runtime: str, *, is_rocm: bool) -> None:
-    """Put kcache-cc before the `cc`, `cxx` and `nvcc` of a Ninja file. Raise LookupError if it has none of them."""
+def with_launcher(ninja_text: str, folder: Path, runtime: str) -> str:
+    """Put kcache-cc before the `cc`, `cxx` and `nvcc` of a folder's Ninja file. Raise LookupError if it has none."""
     launcher = [sys.executable, "-ISc", START, str(Path(__file__).parents[3]), LAUNCHER, f"{RUNTIME_OPTION}{runtime}"]
     # Ninja runs a command again if it has changed, so a warm folder that the program names hides nothing from the gate.
     if gate := os.environ.get(GATE_VARIABLE):
         launcher[:0] = ["env", f"{GATE_VARIABLE}={gate}"]
     # A check's message would spell out the build folder, which is under each user's own home.
-    mapping = f"-ffile-prefix-map={ninja_file.parent.absolute()}=."
+    mapping = f"-ffile-prefix-map={folder.absolute()}=."
 
     def launched(line: re.Match[str]) -> str:
+        if RUNTIME_OPTION in line[2]:  # a runtime may hand its file to another, or build twice with one
+            return line[0]
         # On ROCm the file's `nvcc` is hipcc, which takes clang's own flags.
-        flag = f"-Xcompiler={mapping}" if line[1] == "nvcc" and not is_rocm else mapping
+        is_nvcc = line[1] == "nvcc" and not re.search(r"(hipcc|clang\+*)$", line[2])
+        flag = f"-Xcompiler={mapping}" if is_nvcc else mapping
         return f"{line[1]} = {_for_ninja(*launcher)} {line[2]} {_for_ninja(flag)}"
 
-    text, count = re.subn(r"(?m)^(cc|cxx|nvcc) = (?:s?ccache )?(.+)$", launched, ninja_file.read_text())
+    text, count = re.subn(r"(?m)^(cc|cxx|nvcc) = (?:s?ccache )?(.+)$", launched, ninja_text)
     if not count:
-        raise LookupError(f"its {ninja_file.name} names no compiler")
-    ninja_file.write_text(text)
+        raise LookupError("its build.ninja names no compiler")
+    return text
 
 
 def _for_ninja(*words: str) -> str:

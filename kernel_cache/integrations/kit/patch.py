@@ -18,7 +18,7 @@ class Call:
         self.results: list[Any] = []
         self.has_failed = False
 
-    def __call__(self, **changes: Any) -> Any:
+    def __call__(self, /, **changes: Any) -> Any:
         """Make the call as it was meant, but for the parameters that are named."""
         if not changes:
             return self.with_arguments(*self.arguments, **self.options)

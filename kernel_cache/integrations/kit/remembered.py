@@ -32,8 +32,12 @@ def remembered(tiers: Tiers, name: str, look: Callable[[], Collection[Stamp]], w
     return answer
 
 
-def stamps_of_code(folder: str) -> list[Stamp]:
-    return sorted(stamps_under(folder, left_out=("__pycache__", "include", "share")))
+def stamp_of(path: str, status: os.stat_result) -> Stamp:
+    return path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamps_of_code(folder: str, left_out: Collection[str] = ()) -> list[Stamp]:
+    return sorted(stamps_under(folder, left_out=("__pycache__", "include", "share", *left_out)))
 
 
 def stamps_under(folder: str, left_out: Collection[str] = (), above: frozenset[str] = frozenset()) -> Iterator[Stamp]:
@@ -41,8 +45,7 @@ def stamps_under(folder: str, left_out: Collection[str] = (), above: frozenset[s
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_file():
-                status = entry.stat()
-                yield entry.path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                yield stamp_of(entry.path, entry.stat())
             elif entry.is_dir() and entry.name not in left_out:
                 target = {os.path.realpath(entry.path)} if entry.is_symlink() else set()
                 if above.isdisjoint(target):

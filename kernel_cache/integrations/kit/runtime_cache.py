@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from kernel_cache.errors import ArgumentError, LoadError, brief
+from kernel_cache.integrations.kit.installed_code import hash_of_installed
 from kernel_cache.integrations.kit.pinned_files import Subfolder, paths_in_place, pinned_files
 from kernel_cache.integrations.kit.remembered import remembered, stamps_of_code
 from kernel_cache.integrations.kit.scope import Scope
@@ -197,6 +198,14 @@ class RuntimeCache:
         if not once or (name, folder) not in _answers:
             _answers[name, folder] = remembered(self.cache.tiers, name, lambda: stamps_of_code(folder), work_out)
         return _answers[name, folder]
+
+    def hash_of(self, path: str | os.PathLike[str], *, left_out: tuple[str, ...] = ()) -> str:
+        """Return a hash that tells one build of a compiler from another: of its library, or of its package's folder.
+
+        `left_out` names folders within it. A process looks at the files only the first time, and a host reads them
+        only if they have changed.
+        """
+        return hash_of_installed(self.cache.tiers, os.path.realpath(path), left_out)
 
     def _open(self, folder: str) -> Subfolder:
         self._subfolder = pinned_files(self.cache.path).subfolder(folder)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from kernel_cache.errors import KernelCacheError, printable
 from kernel_cache.integrations.kit.patch import Call, Patch, by_name, function_at, locate
 from kernel_cache.integrations.kit.unhooked import Unhooked
-from kernel_cache.integrations.kit.versions import numbers_of, version_of, why_not_known
+from kernel_cache.integrations.kit.versions import is_above, is_below, version_of, why_not_known
 from kernel_cache.log import logger
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -33,6 +33,7 @@ class RuntimeHook:
         builds_in: Sequence[str] | None = None,
     ) -> None:
         self.runtime = runtime
+        self.package = runtime  # its row may give another name
         self.oldest = oldest
         self.tested_up_to: str | None = None
         self.why_off: str | None = None
@@ -47,7 +48,7 @@ class RuntimeHook:
 
     @property
     def is_newer_than_tested(self) -> bool:
-        return self.tested_up_to is not None and self._version > numbers_of(self.tested_up_to)
+        return self.tested_up_to is not None and is_above(version_of(self.package), self.tested_up_to)
 
     def around(
         self, target: str, *, knows: str | None = None, since: str | None = None
@@ -65,11 +66,11 @@ class RuntimeHook:
             try:
                 owner, name = locate(module, path)
             except LookupError:
-                if since is not None and self._version < numbers_of(since):
+                if since is not None and is_below(version_of(self.package), since):
                     return
                 raise
             guarded = functools.partial(self._guard, by_name(patch, owner, name, knows))
-            made.append(Patch(owner, name, guarded, self.runtime))
+            made.append(Patch(owner, name, guarded, module_name.partition(".")[0]))
             self.patches.append(made[-1])
 
         def declare(patch: _Function) -> _Function:
@@ -84,7 +85,7 @@ class RuntimeHook:
 
     def apply(self, modules: Mapping[str, ModuleType] = sys.modules) -> None:
         """Check the version, and make what is declared for these modules; by default, for all that are imported."""
-        if self.runtime in sys.modules:
+        if self.package in sys.modules:
             self._check_version()
         for name in filter(modules.__contains__, self._steps):
             for step in self._steps[name]:
@@ -138,14 +139,10 @@ class RuntimeHook:
             frame = frame.f_back
         return frame
 
-    @property
-    def _version(self) -> list[int]:
-        return numbers_of(version_of(self.runtime))
-
     def _check_version(self) -> None:
         # A runtime's version may take a search of the installed packages, which a hook with no bounds is spared.
         has_bounds = self.oldest is not None or self._newest is not None
-        if has_bounds and (reason := why_not_known(version_of(self.runtime), self.oldest, self._newest)):
+        if has_bounds and (reason := why_not_known(version_of(self.package), self.oldest, self._newest)):
             self._turn_off(reason, None)
 
     def _try(self, step: Callable[[Any], object], module: ModuleType) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import kernel_cache.interrupted_imports  # noqa: F401 (a fork may come while the adapters are imported)
 from kernel_cache.integrations.adapters.table import RUNTIMES
-from kernel_cache.integrations.kit.versions import numbers_of, version_of
+from kernel_cache.integrations.kit.versions import version_of, why_not_known
 from kernel_cache.runtime_names import RUNTIMES_VARIABLE
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def hook_of(runtime: str, feature: str) -> "RuntimeHook":
     if hasattr(adapter, "__path__"):
         adapter = import_module(f"{adapter.__name__}.{feature}")
     hook: RuntimeHook = adapter.HOOK
-    hook.oldest, hook.tested_up_to = row.oldest, row.tested_up_to
+    hook.package, hook.oldest, hook.tested_up_to = str(row.package), row.oldest, row.tested_up_to
     return hook
 
 
@@ -35,9 +35,9 @@ def apply_features(runtime: str, name: str, module: ModuleType) -> None:
     for feature, modules in row.features.items():
         if name in modules:
             hook_of(runtime, feature).apply({name: module})
-    if name != runtime or row.oldest is None or row.tested_up_to is None:
+    if name != row.package or row.oldest is None:
         return
-    if numbers_of(row.oldest) <= numbers_of(version_of(runtime)) <= numbers_of(row.tested_up_to):
+    if why_not_known(version_of(name), row.oldest, row.tested_up_to) is None:
         return
     # A module that this version lacks is never imported, so an empty one stands for it, in which no patch fits.
     for feature, modules in row.features.items():

@@ -10,13 +10,13 @@ import shlex
 import subprocess
 import sys
 from contextlib import suppress
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 from typing import Any
 
 from kernel_cache.integrations.adapters.table import RUNTIMES, Row
-from kernel_cache.integrations.kit.versions import numbers_of, why_not_known
+from kernel_cache.integrations.kit.versions import is_above, version_in, version_of, why_not_known
 from kernel_cache.integrations.start.activation import hook_runtime, split_names
 from kernel_cache.integrations.start.features import hook_of
 from kernel_cache.runtime_names import RUNTIMES_VARIABLE
@@ -30,7 +30,7 @@ def survey_runtimes(*, may_import: bool) -> list[dict[str, Any]]:
         if spec is None or spec.origin is None:  # a folder with no code in it only has the name
             continue
         folder = Path(spec.origin).parent
-        facts = _by_version(row, _version_in(folder, runtime))
+        facts = _by_version(row, version_in(str(folder)))
         if may_import and row.features:
             facts |= _by_importing(runtime)
         bytecode = {"has_bytecode": _has_bytecode(row, folder), "folder": str(folder)}
@@ -55,18 +55,8 @@ def _by_version(row: Row, version: str | None) -> dict[str, Any]:
         facts["problem"] = row.why_not_cached
     if version and (reason := why_not_known(version, row.oldest)):
         facts |= {"hooked": None, "problem": reason}
-    is_newer = bool(version and row.tested_up_to and numbers_of(version) > numbers_of(row.tested_up_to))
+    is_newer = bool(version and is_above(version, row.tested_up_to))
     return {**facts, "is_newer_than_tested": is_newer}
-
-
-def _version_in(folder: Path, runtime: str) -> str | None:
-    """A package is often published under a longer name, such as one for its CUDA, so its list of files decides."""
-    for name in (folder.name, runtime.partition("_")[0]):
-        for record in sorted(folder.parent.glob(f"*{name}*.dist-info/RECORD")):
-            with suppress(OSError):
-                if os.fsencode(f"\n{folder.name}/__init__.py,") in b"\n" + record.read_bytes():
-                    return metadata.Distribution.at(record.parent).version
-    return next((each.version for each in metadata.distributions(name=folder.name)), None)  # an editable install
 
 
 def _has_bytecode(row: Row, folder: Path) -> bool:
@@ -89,15 +79,17 @@ def _by_importing(runtime: str) -> dict[str, Any]:
 def _try_hooks(runtime: str) -> dict[str, Any]:
     hook_runtime(runtime)
     package = str(RUNTIMES[runtime].package)
-    version, hooks = str(getattr(import_module(package), "__version__", "")), {}
+    import_module(package)
+    hooks = {}
     for feature, modules in RUNTIMES[runtime].features.items():
         for module in modules:
-            if module.partition(".")[0] == package:
+            # The others are copies in other packages. A plugin called `a_b` may be imported as `a.b`.
+            if module.replace(".", "_").startswith(package):
                 hooks[feature] = hook_of(runtime, feature)
                 with suppress(ModuleNotFoundError):  # the feature has stepped aside, and says so
                     import_module(module)
     return {
-        "version": version,
+        "version": version_of(package),
         "hooked": ", ".join(feature for feature, hook in hooks.items() if hook.why_off is None) or None,
         "problem": "; ".join(dict.fromkeys(hook.why_off for hook in hooks.values() if hook.why_off)) or None,
         "is_newer_than_tested": any(hook.is_newer_than_tested for hook in hooks.values()),

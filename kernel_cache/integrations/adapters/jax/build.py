@@ -1,12 +1,8 @@
 """Which build of XLA and of its tools is installed. JAX's own key has only version numbers."""
 
-import base64
-import csv
-import hashlib
-import os
 import sys
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +25,7 @@ def compiler_build(platform: str) -> bytes:
     hashes = []
     for package in packages:
         for folder in map(Path, getattr(sys.modules[package], "__path__", ())):
-            libraries = sorted(folder.rglob("*.so"))
-            hashes += _hashes_of(folder.parents[package.count(".")], libraries)
+            hashes += map(_cache.hash_of, sorted(folder.rglob("*.so")))
     return " ".join(hashes).encode()
 
 
@@ -45,40 +40,10 @@ def cuda_build(toolkit: str) -> dict[str, Any]:
     for tool in _CUDA_TOOLS:
         path = Path(toolkit, tool)
         if toolkit and path.is_file():
-            build[tool] = _remembered_hash(path)
+            build[tool] = _cache.hash_of(path)
     return build
-
-
-def hash_file(path: Path) -> str:
-    """Return a file's sha256, spelt as in a wheel's RECORD."""
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").digest()
-    return "sha256=" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
 
 def _is_plugin(module: str) -> bool:
     """Whether it is the top package of a plugin."""
     return module.startswith(_PLUGINS) and "." not in module.removeprefix("jax_plugins.")
-
-
-def _hashes_of(site: Path, libraries: list[Path]) -> list[str]:
-    """The libraries are hundreds of megabytes, so the installer's hash serves for a file that is as it left it."""
-    installed = {}
-    for record in (*site.glob("jax*.dist-info/RECORD"), *site.glob("libtpu*.dist-info/RECORD")):
-        installed_at = record.stat().st_mtime
-        for name, digest, size in filter(None, csv.reader(record.read_text().splitlines())):
-            if name.endswith(".so") and digest.startswith("sha256="):
-                installed[site / name] = (digest, size, installed_at)
-    hashes = []
-    for library in libraries:
-        status = library.stat()
-        digest, size, installed_at = installed.get(library, ("", "", 0.0))
-        if size != str(status.st_size) or status.st_mtime > installed_at:
-            digest = _remembered_hash(library)
-        hashes.append(digest)
-    return hashes
-
-
-def _remembered_hash(path: Path) -> str:
-    folder = os.path.dirname(os.path.realpath(path))
-    return _cache.remembered(f"sha256 of {path.name}", folder, partial(hash_file, path))

@@ -5,13 +5,14 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
+from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from kernel_cache import UncacheableError, describe_cpu, host_target
 
-from .build import compiler_build, cuda_build, hash_file
+from .build import compiler_build, cuda_build
 
 _FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 # XLA reads these itself when it picks a GPU's algorithms.
@@ -145,7 +146,7 @@ def _describe_flags(flags: dict[str, str], options: Any) -> bytes:
     described = []
     for name, value in sorted(flags.items()):
         if name not in without_effect:
-            described.append((name, value, [hash_file(path) for path in _files_named(value)]))
+            described.append((name, value, [sha256(path.read_bytes()).hexdigest() for path in _files_named(value)]))
     return repr(described).encode()
 
 

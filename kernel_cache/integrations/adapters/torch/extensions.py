@@ -1,11 +1,10 @@
 """`torch.utils.cpp_extension.load` and `load_inline`: their compiles and their link go through `kcache-cc`."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 from kernel_cache import RuntimeHook
-from kernel_cache.integrations.kit.launcher import launch_compilers_in
+from kernel_cache.integrations.kit.launcher import with_launcher
 
 HOOK = RuntimeHook("torch", feature="extensions", builds_in=["torch.utils.cpp_extension:_jit_compile"])
 
@@ -14,4 +13,5 @@ HOOK = RuntimeHook("torch", feature="extensions", builds_in=["torch.utils.cpp_ex
 @HOOK.around("torch.utils.cpp_extension:_write_ninja_file_to_build_library")
 def _write_ninja_file(original: Any, path: str) -> None:
     original()
-    launch_compilers_in(Path(path), "torch", is_rocm=bool(sys.modules["torch"].version.hip))
+    file = Path(path)
+    file.write_text(with_launcher(file.read_text(), file.parent, "torch"))

@@ -13,6 +13,9 @@ def _choose_manager(original: Any, key: str) -> Any:
     """The choice is made here and not by Triton's variable, which would reach Pythons that lack kcache."""
     from .manager import CacheManager  # noqa: PLC0415 (a job that compiles nothing should not wait for this import)
 
+    # Helion tries hundreds of kernels in a folder that it then deletes. Only its winner is worth keeping.
+    if os.path.basename(os.environ.get("TRITON_CACHE_DIR", "")).startswith("helion_autotune_"):
+        return original()
     is_chosen_by_knob = hasattr(triton, "knobs") and vars(triton.knobs.cache).get("manager_class")
     if not is_chosen_by_knob and not os.environ.get("TRITON_CACHE_MANAGER"):
         return CacheManager(spelt(key))

@@ -1,0 +1,60 @@
+"""Helion: the configuration that its search finds for a kernel. The kernel itself is Triton's or CuTe DSL's.
+
+Helion's key has the kernel's source, its arguments and the device. The versions of the compilers are added, so that a
+fleet searches again when they change.
+"""
+
+from typing import Any
+
+from kernel_cache import KernelKey, RuntimeCache, RuntimeHook, Scope
+from kernel_cache.integrations.kit.own_folder import place_file
+from kernel_cache.integrations.kit.versions import version_of
+
+_SEARCH = "helion.autotuner.base_search:BaseSearch.autotune"
+_LOCAL = "helion.autotuner.local_cache:LocalAutotuneCache"
+HOOK = RuntimeHook("helion", feature="autotune", builds_in=[_SEARCH])
+
+_cache = RuntimeCache("helion")
+_tuning: Scope[bool] = Scope()
+
+
+@HOOK.around("helion.autotuner.base_cache:AutotuneCacheBase.autotune")
+def _tune(original: Any) -> Any:
+    with _tuning.enter(True):
+        return original()
+
+
+@HOOK.around(f"{_LOCAL}.get", knows="")
+def _get(original: Any, self: Any) -> Any:
+    pack = _cache.get(_key(self), building_in=_tuning if _tuning.get() else None)
+    if pack is not None:
+        place_file(self._get_local_cache_path(), pack.binary)
+        return original()
+    # A search takes minutes, and any of its results is a right one, so one that this node already has is shared.
+    config = None if _cache.is_recaching() else original()
+    if config is not None:
+        _store(self)
+    return config
+
+
+@HOOK.around(f"{_LOCAL}.put")
+def _put(original: Any, self: Any) -> None:
+    original()
+    _store(self)
+
+
+@HOOK.around(_SEARCH)
+def _count_what_is_not_cached(original: Any) -> Any:
+    if _cache.is_reserving():
+        return original()
+    with _cache.uncacheable("a search of Helion's", "Helion searches without asking its cache"):
+        return original()
+
+
+def _store(tuner: Any) -> None:
+    _cache.put(_key(tuner), tuner._get_local_cache_path().read_bytes())  # noqa: SLF001 (no public way)
+
+
+def _key(tuner: Any) -> KernelKey:
+    versions = {package: version_of(package) for package in ("helion", "torch", "triton")}
+    return _cache.key(tuner.kernel.kernel.name, {"helion": tuner.key.stable_hash(), "versions": versions})
