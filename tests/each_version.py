@@ -12,6 +12,8 @@ from pathlib import Path
 
 from kernel_cache.integrations.adapters.table import RUNTIMES
 
+from support.runtime_programs import PROGRAMS
+
 REPOSITORY = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
 # What to install for `runtime` or for `runtime-version`, if it is more than the package of that name.
@@ -48,7 +50,9 @@ def passes(runtime, version, wanted):
 def main(asked):
     outcomes = {}
     for runtime, row in RUNTIMES.items():
-        ends = {row.oldest: f"=={row.oldest}.0", row.tested_up_to: f"=={row.tested_up_to}.*"} if row.oldest else {}
+        if runtime not in PROGRAMS:  # `each_compiler.py` and `make test-vllm` have the others
+            continue
+        ends = {row.oldest: f"=={row.oldest}.0", row.tested_up_to: f"=={row.tested_up_to}.*"}
         for version, wanted in ends.items():
             if not asked or asked & {runtime, f"{runtime}-{version}"}:
                 outcomes[f"{runtime}-{version}"] = passes(runtime, version, wanted)

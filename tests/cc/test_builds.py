@@ -344,6 +344,15 @@ def test_exec_puts_it_under_flashinfer_and_deepgemm(tmp_path, builds, need):
     )
 
 
+def test_deepgemms_compiler_outlasts_exec_and_is_chosen_when_it_runs(tmp_path):
+    """A server's workers get the variable, and may run later and on another node."""
+    for name in ("first", "second"):
+        write_all(tmp_path, {f"{name}/bin/nvcc": f"#!/bin/sh\necho {name}"})
+        (tmp_path / name / "bin/nvcc").chmod(0o755)
+    compiler = run("kcache", "exec", "printenv", "DG_JIT_NVCC_COMPILER", CUDA_HOME=f"{tmp_path}/first").stdout.strip()
+    assert run(compiler, "--version", CUDA_HOME=f"{tmp_path}/second").stdout == "second\n"
+
+
 def random_edit(chance, folder, flags, variables):
     name = chance.choice(["src", "early", "include", "extra"]) + chance.choice(["/n.h", "/m.h", "/optional.h"])
     path, kind = folder / name, chance.randrange(7)

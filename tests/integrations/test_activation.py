@@ -110,7 +110,7 @@ class _DiskKernelCacheBackend:
 
 def test_doctor_imports_no_runtime_and_gives_a_command_for_missing_bytecode(tmp_path):
     site = tmp_path / "my site"
-    files = {f"{package}/__init__.py": "raise SystemExit(9)" for package in ("cupy", "warp", "jax")}
+    files = {f"{package}/__init__.py": "raise SystemExit(9)" for package in ("cupy", "taichi", "jax")}
     for published, package, version in [
         ("cupy_cuda12x", "cupy", "13.6"),
         ("jax", "jax", "99.0"),
@@ -128,7 +128,7 @@ def test_doctor_imports_no_runtime_and_gives_a_command_for_missing_bytecode(tmp_
     runtimes, notes = survey()
     assert (runtimes["cupy"]["version"], runtimes["cupy"]["hooked"]) == ("13.6", None)
     assert runtimes["jax"]["hooked"] == "programs" and runtimes["jax"]["is_newer_than_tested"]
-    assert "warp keeps its own cache: kcache has no adapter for it" in notes
+    assert "taichi keeps its own cache: kcache has no adapter for it" in notes
     assert notes[-1].startswith("there is no bytecode for cupy, jax, ")
     subprocess.run(notes[-1].partition("; run: ")[2], shell=True, check=True)
     assert all(each["has_bytecode"] for each in survey()[0].values())

@@ -25,26 +25,25 @@ BUILD = """from kernel_cache import KernelCache, KernelKey, KernelPack
 KernelCache().get_or_build(KernelKey("k", {}), lambda: KernelPack.create("k", b"code", ".bin"))
 """
 # It compiles what its own folder lacks, through the function that the table names.
-WARP = {
-    "warp/__init__.py": """
+TAICHI = {
+    "taichi/__init__.py": """
 import os, pathlib
-from ._src import build
-folder = pathlib.Path(os.environ.get("WARP_CACHE_PATH") or os.path.expanduser("~/warp"))
+from .lang import kernel_impl
+folder = pathlib.Path(os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or os.path.expanduser("~/taichi"))
 def launch():
-    if not (folder / "k.o").exists():
-        build.build_cpu(folder)
+    if not (folder / "k.tic").exists():
+        kernel_impl._get_tree_and_ctx(folder)
 """,
-    "warp/_src/__init__.py": "",
-    "warp/_src/build.py": """
+    "taichi/lang/__init__.py": "",
+    "taichi/lang/kernel_impl.py": """
 import time
-def build_cpu(folder):
+def _get_tree_and_ctx(folder):
     time.sleep(0.2)
     folder.mkdir(exist_ok=True)
-    (folder / "k.o").write_text("code")
-def build_cuda(): ...
+    (folder / "k.tic").write_text("code")
 """,
 }
-LAUNCH = "import warp; warp.launch()"
+LAUNCH = "import taichi; taichi.launch()"
 
 
 @pytest.fixture
@@ -65,39 +64,39 @@ def gate(node, *command, status):
 
 
 def test_runtime_with_no_adapter_is_named_with_its_time(node, tmp_path):
-    write_all(tmp_path / "site", WARP)
-    assert node.run("-c", "import warp", **GATE) == {}
-    (compiled,) = node.run("-c", LAUNCH)["warp"]["not_kept"]
+    write_all(tmp_path / "site", TAICHI)
+    assert node.run("-c", "import taichi", **GATE) == {}
+    (compiled,) = node.run("-c", LAUNCH)["taichi"]["not_kept"]
     assert (compiled["reason"], compiled["count"]) == ("kcache has no adapter for it", 1) and compiled["seconds"] >= 0.2
-    assert node.stderr.startswith("kcache: 0 hits, 0 builds, 0 s saved; not cached: warp (")
+    assert node.stderr.startswith("kcache: 0 hits, 0 builds, 0 s saved; not cached: taichi (")
 
 
 @pytest.mark.parametrize("named_by", ["default", "the caller", "a launch script", "the program"])
 def test_warm_folder_hides_nothing_and_is_left_alone(node, tmp_path, named_by):
-    write_all(tmp_path / "site", WARP)
-    warm = node.folder / "home/warp"
-    write_all(warm, {"k.o": "the user's"})
+    write_all(tmp_path / "site", TAICHI)
+    warm = node.folder / "home/taichi"
+    write_all(warm, {"k.tic": "the user's"})
     command = [sys.executable, "-c", LAUNCH]
     if named_by == "the caller":
-        node.variables["WARP_CACHE_PATH"] = str(warm)
+        node.variables["TI_OFFLINE_CACHE_FILE_PATH"] = str(warm)
     elif named_by == "a launch script":
-        command = ["env", f"WARP_CACHE_PATH={warm}", *command]
+        command = ["env", f"TI_OFFLINE_CACHE_FILE_PATH={warm}", *command]
     elif named_by == "the program":
-        command[-1] = f"import os; os.environ['WARP_CACHE_PATH'] = {str(warm)!r}; {LAUNCH}"
+        command[-1] = f"import os; os.environ['TI_OFFLINE_CACHE_FILE_PATH'] = {str(warm)!r}; {LAUNCH}"
     gate(node, *command, status=1)
-    assert failures(node) == ["warp: it compiled outside kcache: kcache has no adapter for it"]
+    assert failures(node) == ["taichi: it compiled outside kcache: kcache has no adapter for it"]
     assert [each.read_text() for each in warm.iterdir()] == ["the user's"]
     assert not list((node.folder / "tmp").iterdir())
 
 
 def test_version_that_compiles_elsewhere_is_seen_by_its_outputs_or_else_doubted(node, tmp_path):
-    moved = {name.replace("_src", "core"): text.replace("_src", "core") for name, text in WARP.items()}
-    write_all(tmp_path / "site", moved | {"tinygrad/__init__.py": ""})
-    assert node.run("-c", "import warp", **GATE) == {}
-    assert node.run("-c", LAUNCH, status=1, **GATE)["warp"]["not_kept"][0]["name"] == "k.o"
-    node.run("-c", "import tinygrad", status=1, **GATE)
+    moved = {name.replace("lang", "core"): text.replace("lang", "core") for name, text in TAICHI.items()}
+    write_all(tmp_path / "site", moved | {"pyopencl/__init__.py": ""})
+    assert node.run("-c", "import taichi", **GATE) == {}
+    assert node.run("-c", LAUNCH, status=1, **GATE)["taichi"]["not_kept"][0]["name"] == "k.tic"
+    node.run("-c", "import pyopencl", status=1, **GATE)
     assert failures(node) == [
-        "tinygrad: its builds were not seen: kcache has no adapter for it, and cannot watch this version"
+        "pyopencl: its builds were not seen: kcache has no adapter for it, and cannot watch this version"
     ]
 
 
@@ -109,21 +108,6 @@ def test_servers_start_with_empty_folders(node):
     assert node.stdout == "[[], [], [], [], []]\n"
     node.run("-c", listing, **warm)
     assert "triton" in node.stdout, "only the gate moves them"
-
-
-@pytest.mark.parametrize(
-    ("module", "source", "call"),
-    [
-        ("sglang.kernels.jit.utils.compile.ninja", "def build(*, spec): ...", "build(spec=1)"),
-        ("helion.autotuner.base_search", "class BaseSearch:\n def autotune(self): ...", "BaseSearch().autotune()"),
-    ],
-)
-def test_runtimes_that_need_a_gpu_are_watched(node, tmp_path, module, source, call):
-    *packages, name = module.split(".")
-    files = {"/".join([*packages[: end + 1], "__init__.py"]): "" for end in range(len(packages))}
-    write_all(tmp_path / "site", files | {"/".join([*packages, f"{name}.py"]): source})
-    assert node.run("-c", f"import {module}", **GATE) == {}
-    assert node.run("-c", f"import {module}; {module}.{call}", status=1, **GATE)[packages[0]]["unhooked"]
 
 
 def test_compile_that_goes_round_the_launcher_fails_the_gate(node):
@@ -242,14 +226,14 @@ toy.compile()
     ("runtime", "program"),
     [
         ("cupy", "from cupy.cuda import compiler; compiler._compile_module_with_cache('')"),
-        ("warp", LAUNCH),
+        ("taichi", LAUNCH),
         ("toy", SURPRISED),
         ("triton", f"import runpy; runpy.run_path('{TRITON}')['compile_kernel']('add'); print('compiling')"),
     ],
     ids=["too old", "no adapter", "stepping aside", "a manager of its own"],
 )
 def test_runtime_that_is_not_hooked_is_refused_under_no_compile(node, tmp_path, runtime, program):
-    write_all(tmp_path / "site", OLD_CUPY | WARP)
+    write_all(tmp_path / "site", OLD_CUPY | TAICHI)
     pod = node.variables | {"KCACHE_RUNTIMES": "all", "KCACHE_NO_COMPILE": "1"}
     pod["TRITON_CACHE_MANAGER"] = "triton.runtime.cache:FileCacheManager"
     ended = subprocess.run([sys.executable, "-c", program], env=pod, capture_output=True, text=True)
@@ -259,14 +243,14 @@ def test_runtime_that_is_not_hooked_is_refused_under_no_compile(node, tmp_path, 
 
 
 def test_stats_count_by_runtime_while_a_server_runs(node, tmp_path, kcache):
-    write_all(tmp_path / "site", WARP)
+    write_all(tmp_path / "site", TAICHI)
     node.run(TRITON, "add")
     serving = f"import runpy; runpy.run_path('{TRITON}')['compile_kernel']('add'); {LAUNCH}; print(flush=True); input()"
     pod = node.variables | {"KCACHE_RUNTIMES": "all"}
     with subprocess.Popen([sys.executable, "-c", serving], env=pod, stdin=-1, stdout=-1) as server:
         server.stdout.readline()
         deadline = time.monotonic() + PATIENCE
-        while not KernelCache(node.cache).stats()["runtimes"].get("warp", {}).get("not_kept_seconds"):
+        while not KernelCache(node.cache).stats()["runtimes"].get("taichi", {}).get("not_kept_seconds"):
             assert time.monotonic() < deadline
             time.sleep(0.05)
         server.kill()
@@ -278,7 +262,7 @@ def test_stats_count_by_runtime_while_a_server_runs(node, tmp_path, kcache):
         ("triton", "kcache_runtime_hits_total"): 1,
         ("triton", "kcache_runtime_misses_total"): 1,
         ("triton", "kcache_runtime_builds_total"): 1,
-        ("warp", "kcache_runtime_unhooked_total"): 1,
+        ("taichi", "kcache_runtime_unhooked_total"): 1,
     }
     assert "hits 1, misses 1, builds 1" in kcache("--dir", node.cache, "stats", "--zero").stdout
     assert not any(any(did.values()) for did in KernelCache(node.cache).stats()["runtimes"].values())

@@ -8,21 +8,32 @@ import pytest
 
 from kernel_cache.integrations.adapters.table import RUNTIMES
 
+from support import compiler_programs
 from support.nodes import builds
 from support.processes import PATIENCE
 from support.runtime_programs import PROGRAMS, write_program
 from support.samples import write_all
 
 GATE = {"options": ["--fail-on-miss"]}
-# The other rows only set a variable, and patch nothing.
-each_row = pytest.mark.parametrize("runtime", [name for name, row in RUNTIMES.items() if row.oldest])
+# The rows with no program here only set a variable, or are vLLM's, which has tests of its own.
+ROWS = compiler_programs.ASKED or [name for name in RUNTIMES if name in PROGRAMS]
+each_row = pytest.mark.parametrize("runtime", ROWS)
+FLEETS = compiler_programs.CHOSEN + ([] if compiler_programs.ASKED else list(PROGRAMS))
+# These run their compilers through kcache-cc, so that Ninja words the errors.
+THROUGH_NINJA = ("sglang", "tvm_ffi")
 # A step of each runtime's compiler, which comes after its cache has missed.
 COMPILING_STEPS = {
     "cupy": "cupy.cuda.compiler._compile_using_nvrtc_no_warning",
+    "cute_dsl": "cutlass.base_dsl.diagnostics.CompilerDiagnosticSession",
+    "helion": "helion.autotuner.finite_search.FiniteSearch._autotune",
     "jax": "jax._src.compiler._compile_and_write_cache",
     "numba": "numba.core.dispatcher._FunctionCompiler.compile",
+    "numba_cuda": "numba.cuda.cudadrv.nvvm.CompilationUnit.compile",
+    "tilelang": "tilelang.contrib.nvcc.compile_cuda",
+    "tinygrad": "subprocess.check_output",
     "torch": "torch._inductor.graph.GraphLowering.run",
     "triton": "triton.compiler.code_generator.CodeGenerator.visit_Module",
+    "warp": "warp._src.build._get_extra_include_dirs",
 }
 # These features have no builds of their own, or the runtime's other features see them.
 HIDE_NO_BUILDS = {"torch hashes", "triton hashes", "triton inductor", "triton modules", "triton autotune"}
@@ -30,7 +41,7 @@ HIDE_NO_BUILDS = {"torch hashes", "triton hashes", "triton inductor", "triton mo
 MAY_BE_ABSENT = {"backend_compile_and_load", "register_xla_transform", "register_xla_transform_c_api", "triton_key"}
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", FLEETS)
 def test_fleet(node, redis_url, tmp_path, name):
     program = write_program(tmp_path / "job", name)
     first, remote = node(), {"KCACHE_REMOTE": redis_url}
@@ -42,12 +53,14 @@ def test_fleet(node, redis_url, tmp_path, name):
     assert sum(builds(each.finish(process)) for each, process in zip(cold, processes, strict=True)) == each_once
 
     for source, tier in (({"KCACHE_LAYERS": first.export()}, "layer"), (remote, "remote")):
-        (did,) = node(KCACHE_NO_COMPILE=1, **source).run(program, **GATE).values()
-        assert list(did["hits"]) == [tier]
+        report = node(KCACHE_NO_COMPILE=1, **source).run(program, **GATE)
+        assert name.split()[0] in report and all(list(did["hits"]) == [tier] for did in report.values())
 
     damaged = node()
     shutil.copytree(first.cache, damaged.cache)
-    for binary in (path for suffix in ("bin", "so", "o", "txt", "cubin") for path in damaged.cache.glob(f"*.{suffix}")):
+    for binary in (
+        path for suffix in ("bin", "so", "o", "txt", "cubin", "ptx") for path in damaged.cache.glob(f"*.{suffix}")
+    ):
         os.truncate(binary, 3)
     assert builds(damaged.run(program)) == each_once
 
@@ -55,7 +68,8 @@ def test_fleet(node, redis_url, tmp_path, name):
         assert builds(first.run(write_program(tmp_path / "job", name, **change))) > 0
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+# SGLang's own folder stays in front of kcache-cc.
+@pytest.mark.parametrize("name", [name for name in FLEETS if name != "sglang"])
 def test_node_that_was_warm_before_kcache_still_fills_it(node, tmp_path, name):
     program = write_program(tmp_path / "job", name)
     first = node(JAX_COMPILATION_CACHE_DIR=tmp_path / "jax", JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0)
@@ -68,15 +82,15 @@ def test_node_that_was_warm_before_kcache_still_fills_it(node, tmp_path, name):
 def test_no_compile_binds_it_unless_it_is_left_out(node, tmp_path, runtime):
     program, one = write_program(tmp_path / "job", runtime), node(KCACHE_NO_COMPILE=1)
     did = one.run(program, status=1)[runtime]
-    assert did["refused"] and not did["builds"] and "MissError" in one.stderr
+    assert did["refused"] and not did["builds"] and ("MissError" in one.stderr or runtime in THROUGH_NINJA)
     if runtime != "torch":  # which takes long, and is left out in the same way
         assert one.run(program, KCACHE_RUNTIMES="flashinfer") == {}
 
 
-@each_row
+@pytest.mark.parametrize("runtime", [name for name in ROWS if name not in THROUGH_NINJA])
 def test_failed_compile_frees_those_who_wait(node, tmp_path, runtime):
     job = f"""
-import os, pathlib, runpy, time, unittest.mock, {runtime}
+import os, pathlib, runpy, time, unittest.mock, {RUNTIMES[runtime].package}
 locks = lambda: list(pathlib.Path(os.environ["KCACHE_DIR"]).glob(".kcache/locks/*"))
 def fail(*arguments, **options):
     print(len(locks()))
@@ -98,7 +112,8 @@ print(len(locks()))
 
 def posing_as(version, runtime, program=""):
     """Return the arguments of a job in which the installed runtime has another version."""
-    job = f"import runpy, kernel_cache, {runtime}\n{runtime}.__version__ = {version!r}\nkernel_cache.activate('all')\n"
+    package = RUNTIMES[runtime].package
+    job = f"import runpy, kernel_cache, {package}\n{package}.__version__ = {version!r}\nkernel_cache.activate('all')\n"
     return "-c", job + (program and f"runpy.run_path({str(program)!r}, run_name='__main__')")
 
 
@@ -145,6 +160,9 @@ assert all(inspect.getattr_static(patch.owner, patch.name) is patch.stock for _,
 
 def run_without(feature, patch):
     os.environ["KCACHE_RUN_COUNTS"] = tempfile.mkdtemp()
+    if runtime != "torch":  # whose extension is one of the hits
+        for name, value in RUNTIMES[runtime].cache_variables.items():
+            os.environ[name] = value.format(folder=tempfile.mkdtemp())
     if patch:
         setattr(patch.owner, patch.name, None)
     for hook in hooks.values():
@@ -196,7 +214,8 @@ def test_undo_restores_the_runtime_and_a_missing_function_costs_only_its_feature
             assert did["hits"], f"without {name}, the other features hit"
 
 
-def test_drivers_of_triton_build_their_launchers_through_kcache(node):
+@pytest.mark.parametrize("runtime", {"triton"}.intersection(ROWS))
+def test_drivers_of_triton_build_their_launchers_through_kcache(node, runtime):
     job = """
 import sys, triton
 for backend in triton.backends.backends.values():
@@ -205,5 +224,5 @@ for backend in triton.backends.backends.values():
         imported = vars(triton.runtime.build)
     print(type(imported["get_cache_manager"]("ab" * 32)).__module__)
 """
-    (module,) = set(node(KCACHE_RUNTIMES="triton").run_alone("-c", job).split())
+    (module,) = set(node(KCACHE_RUNTIMES=runtime).run_alone("-c", job).split())
     assert module.startswith("kernel_cache.")

@@ -61,3 +61,13 @@ def test_graphs_tuner_needs_no_folder_of_its_builder_and_runs_the_entrys_binary(
         assert json.loads(other.stdout) == right
         (cubin,) = (tmp_path / "inductor").rglob("*.cubin")
         cubin.write_bytes(b"what another program has left under this name")
+
+
+def test_kernels_of_a_graph_that_has_hit_can_be_saved_in_an_aot_artifact(node, tmp_path):
+    node().run(INDUCTOR_TRITON, "cold", "--bundle-to", tmp_path / "graph")
+    hit, loading = node(), node()
+    hit.run(
+        INDUCTOR_TRITON, "any", "--unpack-from", tmp_path / "graph", "--save-again", tmp_path / "aot", "--use-tuner"
+    )
+    loading.run(INDUCTOR_TRITON, "any", "--unpack-from", tmp_path / "aot", "--use-tuner")
+    assert json.loads(loading.stdout) == json.loads(hit.stdout) != []

@@ -1,6 +1,6 @@
 """Real runtimes that have no adapter: the gate names each one that compiles, whatever its own cache holds.
 
-`make test-runtimes` has those of `IN_CI`. `make test-watched` has the others, and names them in the variable WATCHED.
+`make test-runtimes` has those of `IN_CI`. `make test-compilers` has PyTensor, and names it in the variable WATCHED.
 """
 
 import importlib.util
@@ -14,10 +14,10 @@ from kernel_cache.integrations.adapters.table import RUNTIMES
 from support.watched_programs import NEED_A_GPU, write_programs
 
 GATE = {"options": ["--fail-on-miss"]}
-IN_CI = ("warp", "tinygrad", "taichi", "tvm_ffi", "pyopencl")
+IN_CI = ("taichi", "pyopencl")
 CHOSEN = os.environ.get("WATCHED", "").split() or IN_CI
 # For these, kcache cannot tell whether their own cache has the kernel.
-REFUSED_WHEN_WARM = ("cute_dsl", "numba_cuda", "pyopencl", "taichi")
+REFUSED_WHEN_WARM = ("pyopencl", "taichi")
 
 
 def files_of(node):
@@ -57,7 +57,7 @@ def test_compile_fails_the_gate_and_is_refused_under_no_compile(node, tmp_path, 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("name", [*NEED_A_GPU, "numba_cuda"])
+@pytest.mark.parametrize("name", NEED_A_GPU)
 def test_compile_on_a_gpu_fails_the_gate(node, tmp_path, name):
     if not importlib.util.find_spec(RUNTIMES[name].package or "torch"):
         pytest.skip(f"{name} is not installed")

@@ -1,8 +1,10 @@
 """A small program for each runtime of `make test-compilers`, which checks its own result and prints it.
 
-`FACTOR` stands for the source, `SIZE` for a shape, and `N` for what `n.h` defines, which `header()` reads. A kernel for a
-GPU cannot run here, so its result is a constant that is looked for in its binary.
+`FACTOR` stands for the source, `SIZE` for a shape, and `N` for what `n.h` defines, which `header()` reads. A kernel for
+a GPU cannot run here, so its result is a constant that is looked for in its binary.
 """
+
+import os
 
 _COMMON = """
 import os, pathlib
@@ -23,7 +25,8 @@ def n() -> int: ...
 @wp.kernel
 def fill(x: wp.array(dtype=int)):
     x[wp.tid()] = 70017000 + FACTOR * 20 + SIZE * 5 + n()
-wp.set_module_options({"extra_build_options": wp.ModuleBuildOptions(extra_cpu_include_dirs=[here], extra_cuda_include_dirs=[here])})
+options = wp.ModuleBuildOptions(extra_cpu_include_dirs=[here], extra_cuda_include_dirs=[here])
+wp.set_module_options({"extra_build_options": options})
 """
 _TILELANG = """
 import tilelang, tilelang.language as T
@@ -48,13 +51,42 @@ check(x.numpy().tolist(), [70017000 + FACTOR * 20 + SIZE * 5 + header()] * 2)
 import tempfile
 folder = tempfile.mkdtemp()
 wp.compile_aot_module(fill.module, arch=90, module_dir=folder, use_ptx=True)
-check(constants_in(next(pathlib.Path(folder).glob("*.ptx")).read_bytes()), [FACTOR * 20 + SIZE * 5 + header()])
+binary = next(pathlib.Path(folder).glob("*.ptx")).read_bytes()
+check(constants_in(binary), [FACTOR * 20 + SIZE * 5 + header()])
+""",
+    "warp with tiles": """
+import tempfile, warp as wp
+wp.config.log_level = wp.LOG_WARNING
+wp.set_module_options({"enable_backward": False})
+@wp.kernel
+def square(x: wp.array2d(dtype=float), y: wp.array(dtype=int)):
+    tile = wp.tile_load(x, shape=(8 * SIZE, 8 * SIZE))
+    wp.tile_store(x, wp.tile_matmul(tile, tile))
+    y[0] = 70017000 + FACTOR * 20 + SIZE * 5
+folder = tempfile.mkdtemp()
+wp.compile_aot_module(square.module, arch=90, module_dir=folder, use_ptx=False)
+binary = next(pathlib.Path(folder).glob("*.cubin")).read_bytes()
+check(constants_in(binary), [FACTOR * 20 + SIZE * 5])
+""",
+    "tinygrad with its other compilers": """
+import importlib.util
+libraries = os.path.join(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0], "lib")
+os.environ |= {"NVRTC_PATH": libraries + "/libnvrtc.so.13", "NVJITLINK_PATH": libraries + "/libnvJitLink.so.13"}
+from tinygrad.runtime.support.compiler_cuda import NVPTXCompiler, NVRTCCompiler
+from tinygrad.runtime.support.compiler_llvm import CPULLVMCompiler
+source = 'extern "C" __global__ void fill(int *x) { *x = 70017000 + FACTOR * 20 + SIZE * 5; }'
+ptx = NVRTCCompiler("sm_90").compile_cached(source)
+cubin = NVPTXCompiler("sm_90").compile_cached(ptx.decode().rstrip("\\0"))
+code = "define i32 @n() { ret i32 %d }" % (70017000 + FACTOR * 20 + SIZE * 5)
+for binary in (ptx, cubin, CPULLVMCompiler([os.uname().machine, "native"]).compile_cached(code)):
+    check(constants_in(binary), [FACTOR * 20 + SIZE * 5])
 """,
     "tinygrad": """
 from tinygrad import Device, Tensor
 check((Tensor([1, 2] * SIZE, device="CPU") * FACTOR).tolist(), [FACTOR, 2 * FACTOR] * SIZE)
 os.environ["CPATH"] = here
-check(constants_in(Device["CPU"].compiler.compile_cached("#include <n.h>\\nint n() { return 70017000 + N; }")), [header()])
+binary = Device["CPU"].compiler.compile_cached("#include <n.h>\\nint n() { return 70017000 + N; }")
+check(constants_in(binary), [header()])
 """,
     "tvm_ffi": """
 import tvm_ffi.cpp
@@ -122,7 +154,7 @@ linker = driver._Linker(cc=(9, 0), lto=True)
 linker.add_ltoir(cuda.compile(fill, void(int32[::1]), cc=(9, 0), device=False, abi="numba", output="ltoir")[0])
 linker.add_cu('#include "n.h"\\nextern "C" __device__ int n(int *x) { *x = 70017000 + N; return 0; }', "n.cu")
 check(constants_in(linker.complete().code), [header(), FACTOR * 20 + SIZE * 5])
-print(linker.info_log)
+assert "LTOIR" in linker.info_log
 """,
     # With no GPU, Helion can search only in the interpreter of JAX's Pallas.
     "helion": """
@@ -146,6 +178,10 @@ module = load_jit("ops", cpp_files=[here + "/ops.cpp"], extra_cflags=flags, head
 check(module.answer(), FACTOR * 20 + SIZE * 5 + header())
 """,
 }
+RUNTIMES = sorted({name.split()[0] for name in PROGRAMS})
+# `make test-compilers` names them all. CI has only these few, since the others pin versions of their own.
+ASKED = os.environ.get("COMPILERS", "").split()
+CHOSEN = [name for name in PROGRAMS if name.split()[0] in ASKED] or ["warp", "tinygrad", "tvm_ffi"]
 
 
 def files_of(name, factor=2, size=1, header=2):

@@ -3,6 +3,7 @@
 `SIZE` stands for a shape or a type, and `FACTOR` and `n.h` for the source.
 """
 
+from support import compiler_programs
 from support.samples import write_all
 
 PROGRAMS = {
@@ -55,6 +56,9 @@ assert compiler._compile_module_with_cache(source, ("-I" + os.path.dirname(__fil
 
 
 def write_program(folder, name, factor=2, size=1):
+    if name in compiler_programs.PROGRAMS:
+        write_all(folder, compiler_programs.files_of(name, factor, size))
+        return folder / "main.py"
     text = PROGRAMS[name].replace("FACTOR", str(factor)).replace("SIZE", str(size))
     write_all(folder, {"program.py": text, "n.h": f"#define N {factor}"})
     return folder / "program.py"

@@ -49,7 +49,7 @@ def _hash_of_file(stamp: Stamp) -> str:
 
 
 def _recorded_hash(path: Path, size: int, modified_ns: int) -> str | None:
-    """A compiler's library has hundreds of megabytes, so the installer's hash serves for a file that is as it left it."""
+    """A library may have hundreds of megabytes, so the installer's hash serves for a file that is as it left it."""
     site = next((folder for folder in path.parents if folder.name in ("site-packages", "dist-packages")), None)
     if site is None:
         return None

@@ -22,7 +22,7 @@ def compiler_build(platform: str) -> bytes:
     packages = ["jaxlib"]
     if platform != "cpu":
         packages += sorted(name for name in list(sys.modules) if _is_plugin(name))
-    hashes = []
+    hashes: list[str] = []
     for package in packages:
         for folder in map(Path, getattr(sys.modules[package], "__path__", ())):
             hashes += map(_cache.hash_of, sorted(folder.rglob("*.so")))

@@ -1,0 +1,154 @@
+"""TileLang, Warp and the other compilers give under kcache what they give with empty caches."""
+
+import shutil
+
+import pytest
+
+from support.compiler_programs import ASKED, CHOSEN, PROGRAMS, files_of
+from support.differential import check_seed, seeds
+from support.nodes import builds
+from support.samples import write_all
+
+GATE = {"options": ["--fail-on-miss"]}
+
+
+def only_with(runtime):
+    """Leave a test out where its runtime is not installed, since CI lets none skip."""
+    return lambda test: test if runtime in (ASKED or CHOSEN) else None
+
+
+def main_of(folder, name, before="", after="", **choice):
+    files = files_of(name, **choice)
+    write_all(folder, files | {"main.py": f"{before}\n{files['main.py']}\n{after}"})
+    return folder / "main.py"
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("name", CHOSEN)
+def test_differential(tmp_path, name, seed):
+    knobs = {"header": [2, 3, 4]} if "header()" in PROGRAMS[name] else {}
+    knobs |= {"factor": [2, 3, 4], "size": [1, 2]}
+    # Some of them print times and paths.
+    quiet = "import os, sys\nsys.results = os.fdopen(os.dup(1), 'w')\nos.dup2(2, 1)\n"
+
+    def write_program(choice, _chance):
+        files = files_of(name, **choice)
+        return files | {
+            "main.py": quiet + files["main.py"].replace("found)\n", "found, file=sys.results, flush=True)\n")
+        }
+
+    check_seed(tmp_path, seed, knobs, write_program)
+
+
+@pytest.mark.parametrize("name", [name for name in CHOSEN if "header()" in PROGRAMS[name]])
+def test_changed_header_is_a_miss_on_a_node_whose_own_cache_is_warm(node, tmp_path, name):
+    one = node()
+    one.run(main_of(tmp_path, name))
+    assert builds(one.run(main_of(tmp_path, name, header=3))) > 0
+    assert builds(one.run(main_of(tmp_path, name))) == 0
+
+
+ANOTHER_PROCESSOR = "import kernel_cache; kernel_cache.describe_cpu = lambda: 'another'"
+
+
+@pytest.mark.parametrize("name", sorted({"warp", "tinygrad", "tilelang for the CPU"}.intersection(CHOSEN)))
+def test_code_for_the_processor_is_not_given_to_another(node, tmp_path, name):
+    one = node()
+    each_once = builds(one.run(main_of(tmp_path, name)))
+    assert builds(one.run(main_of(tmp_path, name, before=ANOTHER_PROCESSOR))) == each_once
+
+
+@only_with("tinygrad")
+def test_tinygrad_compiles_again_with_another_clang(node, tmp_path):
+    one, program = node(CC=tmp_path / "clang"), main_of(tmp_path, "tinygrad")
+    for flag in ("-O2", "-fno-vectorize"):
+        write_all(tmp_path, {"clang": f'#!/bin/sh\nexec {shutil.which("clang")} "$@" {flag}'})
+        (tmp_path / "clang").chmod(0o755)
+        assert not one.run(program)["tinygrad"]["hits"]
+
+
+@only_with("tinygrad")
+def test_tinygrad_compiler_that_kcache_does_not_know_fails_the_gate(node):
+    job = """
+from tinygrad.device import Compiler
+class Mine(Compiler):
+    def compile(self, source): return source.upper().encode()
+assert Mine("mine").compile_cached("a") == b"A"
+"""
+    assert node().run("-c", job, status=1, **GATE)["tinygrad"]["unhooked"]
+
+
+@only_with("tilelang")
+def test_tilelang_kernel_whose_source_the_program_rewrites_is_not_shared(node, tmp_path):
+    rewrite = """
+import tilelang.engine.callback
+tilelang.engine.callback.register_cuda_postproc(lambda code, _target: code.replace("#define n() N", "#define n() 3"))
+"""
+    first = node()
+    first.run(main_of(tmp_path, "tilelang"))
+    second = node(KCACHE_LAYERS=first.export())
+    program = main_of(tmp_path, "tilelang", before=rewrite)
+    program.write_text(program.read_text().replace("+ header()]", "+ 3]"))
+    (unkept,) = second.run(program)["tilelang"]["not_kept"]
+    assert unkept["reason"] == "the program has registered tilelang_callback_cuda_postproc"
+
+
+@only_with("tilelang")
+def test_tilelang_matrix_product_compiled_in_parallel(node, tmp_path):
+    job = """
+import inspect, tilelang, tilelang.language as T
+def product(side):
+    @T.prim_func
+    def main(a: T.Tensor((side, side), "float16"), c: T.Tensor((side, side), "float32")):
+        with T.Kernel(1, threads=128):
+            shared, total = T.alloc_shared((side, side), "float16"), T.alloc_fragment((side, side), "float32")
+            T.copy(a, shared)
+            T.clear(total)
+            T.gemm(shared, shared, total)
+            T.copy(total, c)
+    return main
+if __name__ == "__main__":
+    kernels = tilelang.par_compile([product(32), product(64)], target={"kind": "cuda", "arch": "sm_80"})
+    assert all("mma" in kernel.get_kernel_source() for kernel in kernels)
+"""
+    write_all(tmp_path, {"main.py": job})
+    first = node()
+    assert builds(first.run(tmp_path / "main.py")) == 2
+    assert node(KCACHE_LAYERS=first.export()).run(tmp_path / "main.py", **GATE)["tilelang"]["hits"] == {"layer": 2}
+
+
+@only_with("cute_dsl")
+def test_cute_dsl_writes_the_files_that_it_is_asked_for(node, tmp_path):
+    one = node(CUTE_DSL_DUMP_DIR=tmp_path)
+    one.run(program := main_of(tmp_path, "cute_dsl"))
+    program.write_text(program.read_text().replace("compile(launch)", "compile(launch, options='--keep-ptx')"))
+    for _ in range(2):
+        assert one.run(program)["cute_dsl"]["not_kept"]
+        (ptx,) = tmp_path.glob("*.ptx")
+        ptx.unlink()
+
+
+@only_with("helion")
+def test_helion_searches_again_when_it_is_told_to_and_says_so(node, tmp_path):
+    one, program = node(), main_of(tmp_path, "helion")
+    one.run(program)
+    assert one.run(program, status=1, HELION_FORCE_AUTOTUNE="1", **GATE)["helion"]["not_kept"]
+
+
+@only_with("sglang")
+def test_sglang_cuda_module_with_a_generated_wrapper(node, tmp_path):
+    """SGLang loads what it has built, which would need the CUDA runtime's library."""
+    job = """
+import os, tvm_ffi
+from sglang.kernels.jit.utils import load_jit, override_jit_cuda_arch
+from sglang.kernels.jit.utils.compile import loader
+loader._load = lambda library: library.read_bytes()
+with override_jit_cuda_arch(9, 0):
+    built = load_jit("fill", cuda_files=[os.path.dirname(__file__) + "/fill.cuh"], cuda_wrappers=[("launch", "launch")])
+assert b"fill_kernel" in built
+"""
+    kernel = "__global__ void fill_kernel(int *x) { *x = 7; }\nvoid launch() { fill_kernel<<<1, 1>>>(nullptr); }"
+    write_all(tmp_path, {"main.py": job, "fill.cuh": kernel})
+    first = node()
+    assert builds(first.run(tmp_path / "main.py")) == 2
+    assert node(KCACHE_LAYERS=first.export()).run(tmp_path / "main.py", **GATE)["sglang"]["hits"] == {"layer": 2}
