@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -90,10 +91,10 @@ def test_no_compile_binds_it_unless_it_is_left_out(node, tmp_path, runtime):
 @pytest.mark.parametrize("runtime", [name for name in ROWS if name not in THROUGH_NINJA])
 def test_failed_compile_frees_those_who_wait(node, tmp_path, runtime):
     job = f"""
-import os, pathlib, runpy, time, unittest.mock, {RUNTIMES[runtime].package}
+import os, pathlib, runpy, sys, time, unittest.mock, {RUNTIMES[runtime].package}
 locks = lambda: list(pathlib.Path(os.environ["KCACHE_DIR"]).glob(".kcache/locks/*"))
 def fail(*arguments, **options):
-    print(len(locks()))
+    print(len(locks()), file=sys.__stdout__)
     raise ArithmeticError
 with unittest.mock.patch({COMPILING_STEPS[runtime]!r}, fail):
     try:
@@ -173,7 +174,7 @@ def run_without(feature, patch):
         runpy.run_path(program, run_name="__main__")
     did = run_report.by_runtime(run_report.read_events(run_log.RunLog.of_this_job())).get(runtime, {})
     off = {name: len(hook.patches) for name, hook in hooks.items() if hook.why_off}
-    print(json.dumps([feature, patch and patch.name, off, did]), flush=True)
+    print("\\ntrial", json.dumps([feature, patch and patch.name, off, did]), flush=True)
 
 for feature, patch in [(None, None), *patches]:
     if os.fork() == 0:
@@ -200,7 +201,7 @@ def test_undo_restores_the_runtime_and_a_missing_function_costs_only_its_feature
         programs["extensions"] = write_program(tmp_path / "extension", "torch extension")
         programs["autotune"] = tmp_path / "autotune.py"
     printed = node().run_alone("-c", WITHOUT_EACH_PATCH, runtime, json.dumps(programs, default=str))
-    whole, *trials = map(json.loads, printed.splitlines())
+    whole, *trials = map(json.loads, re.findall(r"(?m)^trial (.*)", printed))
     assert whole[3]["builds"] > 0 and not whole[3]["unhooked"] and trials
 
     for feature, name, off, did in trials:

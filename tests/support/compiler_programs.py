@@ -58,9 +58,10 @@ check(constants_in(binary), [FACTOR * 20 + SIZE * 5 + header()])
 import tempfile, warp as wp
 wp.config.log_level = wp.LOG_WARNING
 wp.set_module_options({"enable_backward": False})
+SIDE = wp.constant(8 * SIZE)
 @wp.kernel
 def square(x: wp.array2d(dtype=float), y: wp.array(dtype=int)):
-    tile = wp.tile_load(x, shape=(8 * SIZE, 8 * SIZE))
+    tile = wp.tile_load(x, shape=(SIDE, SIDE))
     wp.tile_store(x, wp.tile_matmul(tile, tile))
     y[0] = 70017000 + FACTOR * 20 + SIZE * 5
 folder = tempfile.mkdtemp()
@@ -90,7 +91,8 @@ check(constants_in(binary), [header()])
 """,
     "tvm_ffi": """
 import tvm_ffi.cpp
-source = '#include <assert.h>\\n#include "n.h"\\nint answer(int x) { assert(x); return x * FACTOR * 20 + SIZE * 5 + N; }'
+source = '#include <assert.h>\\n#include "n.h"\\n'
+source += 'int answer(int x) { assert(x); return x * FACTOR * 20 + SIZE * 5 + N; }'
 module = tvm_ffi.cpp.load_inline("ops", cpp_sources=source, functions="answer", extra_include_paths=[here])
 check(module.answer(1), FACTOR * 20 + SIZE * 5 + header())
 """,
@@ -143,9 +145,9 @@ check(x.tolist(), [FACTOR] * 4 * SIZE)
 """,
     # A launch needs a GPU, so this links in the way that a launch does.
     "numba_cuda": """
-os.environ["NUMBA_CUDA_NVRTC_EXTRA_SEARCH_PATHS"] = here
 from numba import cuda, int32, void
 from numba.cuda.cudadrv import driver
+cuda.config.CUDA_NVRTC_EXTRA_SEARCH_PATHS = here
 n = cuda.declare_device("n", int32())
 def fill(x):
     x[0] = 70017000 + FACTOR * 20 + SIZE * 5

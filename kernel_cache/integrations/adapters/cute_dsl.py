@@ -7,11 +7,21 @@ import io
 import os
 import re
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
-from kernel_cache import KernelPack, RuntimeCache, RuntimeHook, UncacheableError, host_target, included_files
+from kernel_cache import (
+    KernelCacheError,
+    KernelPack,
+    RuntimeCache,
+    RuntimeHook,
+    UncacheableError,
+    host_target,
+    included_files,
+)
 from kernel_cache.integrations.kit.compile_once import compile_once
+from kernel_cache.log import logger
 
 _COMPILE = "cutlass.base_dsl.compiler:Compiler.compile"
 _HELPERS = "cutlass.base_dsl.cache_helpers"
@@ -39,15 +49,21 @@ def _compile(original: Any, self: Any, module: Any, pipeline: str, **options: An
         return _describe(text, pipeline, options)
 
     name, chip = re.search(r"func\.func @(\w{1,60})", text), re.search(r"\bsm_\w+", pipeline)
-    return compile_once(
-        _cache,
-        name[1] if name else "cute_dsl",
-        original,
-        describe=describe,
-        save=lambda _: _bytecode_of(module),
-        load=load,
-        target=chip[0] if chip else None,
-    )
+    try:
+        return compile_once(
+            _cache,
+            name[1] if name else "cute_dsl",
+            original,
+            describe=describe,
+            save=lambda _: _bytecode_of(module),
+            load=load,
+            target=chip[0] if chip else None,
+        )
+    except KernelCacheError as error:
+        # The DSL shows any error as a fault of its own, and drops what is written to `sys.stderr` meanwhile.
+        with redirect_stderr(sys.__stderr__):
+            logger().error("kcache: %s: %s", type(error).__name__, error)
+        raise
 
 
 @HOOK.around(f"{_HELPERS}:load_cache_from_path")
