@@ -6,6 +6,7 @@ import pytest
 
 from support.compiler_programs import ASKED, CHOSEN, PROGRAMS, files_of
 from support.differential import check_seed, seeds
+from support.drivers import cuda_include_folder
 from support.nodes import builds
 from support.samples import write_all
 
@@ -137,18 +138,22 @@ def test_helion_searches_again_when_it_is_told_to_and_says_so(node, tmp_path):
 
 @only_with("sglang")
 def test_sglang_cuda_module_with_a_generated_wrapper(node, tmp_path):
-    """SGLang loads what it has built, which would need the CUDA runtime's library."""
+    """Stand-ins name the GPU, and take the place of loading the library."""
     job = """
-import os, tvm_ffi
-from sglang.kernels.jit.utils import load_jit, override_jit_cuda_arch
+import os, torch
+from sglang.kernels.jit.utils import load_jit
 from sglang.kernels.jit.utils.compile import loader
 loader._load = lambda library: library.read_bytes()
-with override_jit_cuda_arch(9, 0):
-    built = load_jit("fill", cuda_files=[os.path.dirname(__file__) + "/fill.cuh"], cuda_wrappers=[("launch", "launch")])
+torch.cuda.current_device, torch.cuda.get_device_capability = lambda: 0, lambda device=None: (9, 0)
+built = load_jit("fill", cuda_files=[os.path.dirname(__file__) + "/fill.cuh"], cuda_wrappers=[("launch", "launch")])
 assert b"fill_kernel" in built
 """
     kernel = "__global__ void fill_kernel(int *x) { *x = 7; }\nvoid launch() { fill_kernel<<<1, 1>>>(nullptr); }"
     write_all(tmp_path, {"main.py": job, "fill.cuh": kernel})
-    first = node()
+    # The nvcc on PATH may be a script, beside which SGLang would not find the toolkit's libraries.
+    toolkit = {"CUDA_HOME": cuda_include_folder("nvcc").partition("/bin/..")[0]}
+    first = node(**toolkit)
     assert builds(first.run(tmp_path / "main.py")) == 2
-    assert node(KCACHE_LAYERS=first.export()).run(tmp_path / "main.py", **GATE)["sglang"]["hits"] == {"layer": 2}
+    assert node(KCACHE_LAYERS=first.export(), **toolkit).run(tmp_path / "main.py", **GATE)["sglang"]["hits"] == {
+        "layer": 2
+    }

@@ -40,6 +40,7 @@ COMPILING_STEPS = {
 HIDE_NO_BUILDS = {"torch hashes", "triton hashes", "triton inductor", "triton modules", "triton autotune"}
 # Some versions lack these, or have another function to patch in their place.
 MAY_BE_ABSENT = {"backend_compile_and_load", "register_xla_transform", "register_xla_transform_c_api", "triton_key"}
+MAY_BE_ABSENT |= {"_publish_kernel_to_disk"}
 
 
 @pytest.mark.parametrize("name", FLEETS)
@@ -108,7 +109,7 @@ print(len(locks()))
 """
     one = node()
     assert not one.run("-c", job)[runtime]["unhooked"]
-    assert one.stdout.split() == ["1", "0"]
+    assert re.findall(r"(?m)^\d+$", one.stdout) == ["1", "0"]
 
 
 def posing_as(version, runtime, program=""):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,11 @@ from kernel_cache.integrations.kit.runtime_cache import RuntimeCache
 
 SYSTEM_HEADERS = ("/usr/local/include", "/usr/include")
 _HEADER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-_PARTS_OF_NVCC = ("bin/ptxas", "bin/nvcc.profile", "nvvm/bin/cicc", "nvvm/libdevice/libdevice.10.bc")
+# Each is a variable of nvcc's that names a folder, and a file there.
+_PARTS_OF_NVCC = (
+    *(("_HERE_", "nvcc"), ("_HERE_", "nvcc.profile"), ("_HERE_", "ptxas")),
+    *(("CICC_PATH", "cicc"), ("NVVMIR_LIBRARY_DIR", "libdevice.10.bc")),
+)
 
 
 def describe_cc(cache: RuntimeCache, program: str) -> dict[str, Any]:
@@ -26,12 +31,17 @@ def describe_cc(cache: RuntimeCache, program: str) -> dict[str, Any]:
 def describe_nvcc(cache: RuntimeCache, program: str) -> dict[str, Any]:
     """Describe nvcc and its parts, which come in packages of their own, and so may be of other versions."""
     path = _found(program)
-    parts = [Path(path).resolve().parents[1] / part for part in _PARTS_OF_NVCC]
+    places = _places_of_nvcc(path)
+    parts = [Path(places.get(folder, os.devnull), name) for folder, name in _PARTS_OF_NVCC]
     return {
         "programs": [cache.hash_of(each) for each in (Path(path), *parts) if each.exists()],
-        "version": _version_of(path),
         "variables": _hidden_values((*variables.OF_NVCC, *variables.LESSER_OF_NVCC)),
     }
+
+
+def headers_of_nvcc(program: str) -> list[str]:
+    """Return the folders that nvcc puts on the include path by itself."""
+    return re.findall(r'"-I([^"]+)"', _places_of_nvcc(_found(program)).get("INCLUDES", ""))
 
 
 def flags_of_nvcc_variables() -> list[str]:
@@ -53,11 +63,21 @@ def _found(program: str) -> str:
 
 @functools.cache
 def _version_of(path: str) -> str:
-    result = subprocess.run([path, "--version"], capture_output=True, env=os.environ | {"LC_ALL": "C"}, check=False)
+    return "\n".join(line for line in _answer_of(path, "--version").splitlines() if not line.startswith("InstalledDir"))
+
+
+@functools.cache
+def _places_of_nvcc(path: str) -> dict[str, str]:
+    """Ask it, since the program may be a script that starts an nvcc elsewhere."""
+    return dict(re.findall(r"(?m)^#\$ (\w+)=(.*)$", _answer_of(path, "--dryrun", "-E", "x.cu")))
+
+
+def _answer_of(*command: str) -> str:
+    in_english = os.environ | {"LC_ALL": "C"}
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=in_english, check=False)
     if result.returncode != 0:
-        raise UncacheableError("its compiler does not tell its version")
-    lines = result.stdout.decode(errors="replace").splitlines()
-    return "\n".join(line for line in lines if not line.startswith("InstalledDir"))
+        raise UncacheableError(f"its compiler fails with {command[1]}")
+    return (result.stdout + result.stderr).decode(errors="replace")
 
 
 def _hidden_values(names: tuple[str, ...]) -> dict[str, bytes]:

@@ -53,21 +53,24 @@ def describe(own_key: str, given: Mapping[str, Any], look_again: bool) -> dict[s
             raise UncacheableError(f"the program has registered {name}")
 
     cxx = import_module("tilelang.contrib.cc").get_cplus_compiler()
-    fields = {
+    fields: dict[str, Any] = {
         "tilelang": own_key,
         "build": _build_of_tilelang(),
         "patches": _foreign.digest_of_patches("tilelang"),
         "settings": _settings(),
         "host": [host_target(), host_compilers.describe_cc(_cache, str(cxx))],
-        "files": _headers(given, look_again),
     }
+    toolkit_headers = []
     if kind != "cuda":
-        return fields | {"cpu": describe_cpu()}
-    if "nvrtc" in (backend, (given["pass_configs"] or {}).get("tl.cuda_compiler")):
+        fields["cpu"] = describe_cpu()
+    elif "nvrtc" in (backend, (given["pass_configs"] or {}).get("tl.cuda_compiler")):
         nvrtc = import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc")
-        return fields | {"compiler": _cache.hash_of(nvrtc.abs_path)}
-    nvcc = import_module("tilelang.contrib.nvcc").get_nvcc_compiler()
-    return fields | {"compiler": host_compilers.describe_nvcc(_cache, nvcc)}
+        fields["compiler"] = _cache.hash_of(nvrtc.abs_path)
+    else:
+        nvcc = import_module("tilelang.contrib.nvcc").get_nvcc_compiler()
+        fields["compiler"] = host_compilers.describe_nvcc(_cache, nvcc)
+        toolkit_headers = host_compilers.headers_of_nvcc(nvcc)
+    return fields | {"files": _headers(given, toolkit_headers, look_again)}
 
 
 def _callback(name: str) -> Any:
@@ -90,10 +93,10 @@ def _settings() -> dict[str, bytes]:
     return {name: os.fsencode(str(values[name])) for name in names if not re.fullmatch(_NEUTRAL_SETTINGS, name)}
 
 
-def _headers(given: Mapping[str, Any], look_again: bool) -> list[dict[str, str]]:
+def _headers(given: Mapping[str, Any], toolkit_headers: list[str], look_again: bool) -> list[dict[str, str]]:
     """The generated source includes TileLang's headers. Any other is named in a flag, or in a text of the kernel's."""
     places = sys.modules["tilelang.env"]
-    installed = [places.TILELANG_TEMPLATE_PATH]
+    installed = [places.TILELANG_TEMPLATE_PATH, *toolkit_headers]
     flags = _words_in(given["compile_flags"])
     for name, value in (given["pass_configs"] or {}).items():
         if str(getattr(name, "value", name)).endswith("_flags"):
