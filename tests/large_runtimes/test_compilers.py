@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support.compiler_programs import ASKED, CHOSEN, PROGRAMS, files_of
+from support.compiler_programs import CHOSEN, PROGRAMS, files_of
 from support.differential import check_seed, seeds
 from support.drivers import cuda_include_folder
 from support.nodes import builds
@@ -13,9 +13,9 @@ from support.samples import write_all
 GATE = {"options": ["--fail-on-miss"]}
 
 
-def only_with(runtime):
-    """Leave a test out where its runtime is not installed, since CI lets none skip."""
-    return lambda test: test if runtime in (ASKED or CHOSEN) else None
+def only_with(program):
+    """Leave a test out where that program's runtime is not installed, since CI lets none skip."""
+    return lambda test: test if program in CHOSEN else None
 
 
 def main_of(folder, name, before="", after="", **choice):
@@ -94,6 +94,46 @@ tilelang.engine.callback.register_cuda_postproc(lambda code, _target: code.repla
     assert unkept["reason"] == "the program has registered tilelang_callback_cuda_postproc"
 
 
+EXPONENTIAL = """
+import tilelang, tilelang.language as T
+from tilelang import tvm
+@T.prim_func
+def kernel(x: T.Tensor((32,), "float32")):
+    with T.Kernel(1, threads=32):
+        for at in T.Parallel(32):
+            x[at] = T.exp(x[at])
+target = {"kind": "cuda", "arch": "sm_80"}
+"""
+
+
+@only_with("tilelang")
+def test_tilelang_kernel_under_the_programs_own_rule_is_not_given_to_others(node, tmp_path):
+    rule = "tvm.ir.register_intrin_lowering('tirx.exp', 'cuda', f=lambda op: op.args[0], level=99)\n"
+    report = "print('expf' in tilelang.compile(kernel, target=target).get_kernel_source())"
+    write_all(tmp_path, {"ruled.py": EXPONENTIAL + rule + report, "plain.py": EXPONENTIAL + report})
+    for name, has_exponential in (("ruled.py", "False"), ("plain.py", "True")):
+        one = node(KCACHE_REMOTE=f"file://{tmp_path}/remote")
+        one.run(tmp_path / name)
+        assert one.stdout.split()[-1] == has_exponential
+
+
+@only_with("tilelang")
+def test_tilelang_compile_outside_its_cache_of_kernels_fails_the_gate(node, tmp_path):
+    lower = "with tvm.target.Target(target) as chosen: tilelang.lower(kernel, chosen, enable_device_compile=True)"
+    write_all(tmp_path, {"main.py": EXPONENTIAL + lower})
+    assert node().run(tmp_path / "main.py", status=1, **GATE)["tilelang"]["not_kept"]
+
+
+@only_with("tilelang")
+def test_nodes_that_share_tilelangs_folder_leave_each_others_builds_alone(node, tmp_path):
+    program, builds_of_first = main_of(tmp_path, "tilelang"), {}
+    for one in (node(TILELANG_CACHE_DIR=tmp_path / "shared") for _ in range(2)):
+        assert builds(one.run(program)) == 1
+        found = {path: path.stat().st_ino for path in (tmp_path / "shared").rglob("executable.so")}
+        assert builds_of_first.items() < found.items()
+        builds_of_first = found
+
+
 @only_with("tilelang")
 def test_tilelang_matrix_product_compiled_in_parallel(node, tmp_path):
     job = """
@@ -136,6 +176,40 @@ def test_helion_searches_again_when_it_is_told_to_and_says_so(node, tmp_path):
     assert one.run(program, status=1, HELION_FORCE_AUTOTUNE="1", **GATE)["helion"]["not_kept"]
 
 
+@only_with("helion")
+def test_helion_ranks_that_search_together_do_not_wait_for_each_other(node, tmp_path):
+    start = f"""
+import datetime, os, sys, torch, helion.autotuner.benchmark_provider as provider
+options = {{"rank": int(sys.argv[1]), "world_size": 2, "timeout": datetime.timedelta(seconds=120)}}
+torch.distributed.init_process_group("gloo", "file://{tmp_path}/meeting", **options)
+provider._triton_compile = lambda *arguments, **options: True  # it needs a GPU
+"""
+    program = main_of(tmp_path, "helion", before=start)
+    text = program.read_text().replace("def scale(x)", "def scale(x, group: 'hl.ProcessGroupName')")
+    program.write_text(text.replace("256 * 1))", "256), torch.distributed.group.WORLD.group_name)"))
+    variables = {"KCACHE_REMOTE": f"file://{tmp_path}/remote", "GLOO_SOCKET_IFNAME": "lo", "KCACHE_RUNTIMES": "helion"}
+    ranks = [node(**variables) for _ in range(2)]
+    processes = [each.start(program, number) for number, each in enumerate(ranks)]
+    for each, process in zip(ranks, processes, strict=True):
+        assert each.finish(process)["helion"]["not_kept"][0]["reason"] == "its ranks search together"
+
+
+@only_with("warp with tiles")
+def test_warp_product_whose_aligned_form_may_be_rejected_passes_the_gate(node, tmp_path):
+    """A stand-in rejects it, as cuBLASDx does for some shapes."""
+    reject = """
+import warp._src.build as build
+ask = build._build_lto_base
+def ask_with_rejections(symbol, compile, *more):
+    return ask(symbol, (lambda _paths: (False, {})) if "_al0_0_0" not in symbol else compile, *more)
+build._build_lto_base = ask_with_rejections
+"""
+    program, first = main_of(tmp_path, "warp with tiles", before=reject), node()
+    first.run(program)
+    assert "cuBLASDx rejected" in first.stdout + first.stderr
+    node(KCACHE_LAYERS=first.export()).run(program, **GATE)
+
+
 @only_with("sglang")
 def test_sglang_cuda_module_with_a_generated_wrapper(node, tmp_path):
     """Stand-ins name the GPU, and take the place of loading the library."""
@@ -145,11 +219,12 @@ from sglang.kernels.jit.utils import load_jit
 from sglang.kernels.jit.utils.compile import loader
 loader._load = lambda library: library.read_bytes()
 torch.cuda.current_device, torch.cuda.get_device_capability = lambda: 0, lambda device=None: (9, 0)
-built = load_jit("fill", cuda_files=[os.path.dirname(__file__) + "/fill.cuh"], cuda_wrappers=[("launch", "launch")])
+source = os.path.dirname(__file__) + "/csrc/fill.cuh"
+built = load_jit("fill", cuda_files=[source], cuda_wrappers=[("launch", "launch")])
 assert b"fill_kernel" in built
 """
     kernel = "__global__ void fill_kernel(int *x) { *x = 7; }\nvoid launch() { fill_kernel<<<1, 1>>>(nullptr); }"
-    write_all(tmp_path, {"main.py": job, "fill.cuh": kernel})
+    write_all(tmp_path, {"main.py": job, "csrc/fill.cuh": kernel})
     # The nvcc on PATH may be a script, beside which SGLang would not find the toolkit's libraries.
     toolkit = {"CUDA_HOME": cuda_include_folder("nvcc").partition("/bin/..")[0]}
     first = node(**toolkit)

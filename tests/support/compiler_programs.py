@@ -143,15 +143,21 @@ x = np.ones(4 * SIZE, np.int32)
 scale(cute.runtime.from_dlpack(x))
 check(x.tolist(), [FACTOR] * 4 * SIZE)
 """,
-    # A launch needs a GPU, so this links in the way that a launch does.
+    # A launch needs a GPU, so this links in the way that a launch does. A stand-in names the device.
     "numba_cuda": """
 from numba import cuda, int32, void
-from numba.cuda.cudadrv import driver
+from numba.cuda.cudadrv import devices, driver
+from types import SimpleNamespace
+context = SimpleNamespace(device=SimpleNamespace(compute_capability=(9, 0), id=0))
+devices.get_context = cuda.api.current_context = lambda *_: context
 cuda.config.CUDA_NVRTC_EXTRA_SEARCH_PATHS = here
 n = cuda.declare_device("n", int32())
+# numba-cuda hands the compiler a kernel's callees in an order that follows their addresses.
+one, two, three, four = (cuda.jit(device=True)(each) for each in (lambda: 1, lambda: 2, lambda: 3, lambda: 4))
 def fill(x):
     x[0] = 70017000 + FACTOR * 20 + SIZE * 5
     x[1] = n()
+    x[2] = one() + two() + three() + four()
 linker = driver._Linker(cc=(9, 0), lto=True)
 linker.add_ltoir(cuda.compile(fill, void(int32[::1]), cc=(9, 0), device=False, abi="numba", output="ltoir")[0])
 linker.add_cu('#include "n.h"\\nextern "C" __device__ int n(int *x) { *x = 70017000 + N; return 0; }', "n.cu")

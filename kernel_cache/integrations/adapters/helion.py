@@ -26,6 +26,8 @@ def _tune(original: Any) -> Any:
 
 @HOOK.around(f"{_LOCAL}.get", knows="")
 def _get(original: Any, self: Any) -> Any:
+    if _is_distributed(self):
+        return original()
     pack = _cache.get(_key(self), building_in=_tuning if _tuning.get() else None)
     if pack is not None:
         place_file(self._get_local_cache_path(), pack.binary)
@@ -40,15 +42,22 @@ def _get(original: Any, self: Any) -> Any:
 @HOOK.around(f"{_LOCAL}.put")
 def _put(original: Any, self: Any) -> None:
     original()
-    _store(self)
+    if not _is_distributed(self):
+        _store(self)
 
 
 @HOOK.around(_SEARCH)
-def _count_what_is_not_cached(original: Any) -> Any:
+def _count_what_is_not_cached(original: Any, self: Any) -> Any:
     if _cache.is_reserving():
         return original()
-    with _cache.uncacheable("a search of Helion's", "Helion searches without asking its cache"):
+    reason = "its ranks search together" if _is_distributed(self) else "Helion searches without asking its cache"
+    with _cache.uncacheable("a search of Helion's", reason):
         return original()
+
+
+def _is_distributed(tuner: Any) -> bool:
+    """Such a search holds collectives, which a rank would never join if it waited here, or if it alone had a hit."""
+    return getattr(getattr(tuner.kernel, "env", None), "process_group_name", None) is not None
 
 
 def _store(tuner: Any) -> None:

@@ -18,14 +18,16 @@ from kernel_cache.integrations.kit.compile_once import compile_once
 _NVVM = "numba.cuda.cudadrv.nvvm:compile_ir"
 _NVRTC = "numba.cuda.cudadrv.nvrtc:compile"
 _LINK = "numba.cuda.cudadrv.driver:_Linker.complete"
-HOOK = RuntimeHook("numba_cuda", feature="kernels", builds_in=[_NVVM, _NVRTC, _LINK])
+_LINK_TO_PTX = "numba.cuda.cudadrv.driver:_Linker.get_linked_ptx"
+HOOK = RuntimeHook("numba_cuda", feature="kernels", builds_in=[_NVVM, _NVRTC, _LINK, _LINK_TO_PTX])
 
 _cache = RuntimeCache("numba_cuda")
 
 
 @HOOK.around(_NVVM, knows="")
 def _compile_ir(original: Any, llvmir: str | list[str], options: dict[str, Any]) -> bytes:
-    modules = [llvmir] if isinstance(llvmir, str) else llvmir
+    # The callees come from a set, so their order follows addresses. The compiler gets the order that is in the key.
+    modules = [llvmir] if isinstance(llvmir, str) else [*llvmir[:1], *sorted(llvmir[1:])]
 
     def describe(_look_again: bool) -> dict[str, Any]:
         libdevice = sys.modules["numba.cuda.cudadrv.libs"].get_libdevice()
@@ -37,9 +39,12 @@ def _compile_ir(original: Any, llvmir: str | list[str], options: dict[str, Any])
             "compiler": [*_compiler("nvvm", "nvvm"), _cache.hash_of(libdevice)],
         }
 
+    def build() -> bytes:
+        return bytes(original(llvmir=modules))
+
     name = re.search(r"; ModuleID = \"([\w.<>]{1,60})", "".join(modules[:1]))
     return compile_once(
-        _cache, name[1] if name else "nvvm", original, describe=describe, save=bytes, load=lambda pack: pack.binary
+        _cache, name[1] if name else "nvvm", build, describe=describe, save=bytes, load=lambda pack: pack.binary
     )
 
 
@@ -70,6 +75,8 @@ def _link(original: Any, self: Any) -> Any:
     def describe(_look_again: bool) -> dict[str, Any]:
         if not all(isinstance(each.code, bytes) for each in self._object_codes):
             raise UncacheableError("it links a file that the linker reads by itself")
+        # The files come from a set too. An archive must follow what needs it.
+        self._object_codes.sort(key=lambda each: (True, b"") if each.code_type == "library" else (False, each.code))
         return {
             "inputs": [[each.code_type, each.name, each.code] for each in self._object_codes],
             "options": repr(self._get_linker_options(ptx=False)),
@@ -85,6 +92,12 @@ def _link(original: Any, self: Any) -> Any:
         return ObjectCode.from_cubin(pack.binary)
 
     return compile_once(_cache, "linked", original, describe=describe, save=save, load=load, target=self.arch)
+
+
+@HOOK.around(_LINK_TO_PTX)
+def _count_link_to_ptx(original: Any) -> Any:
+    with _cache.uncacheable("a link to PTX", "it serves only for reading the code"):
+        return original()
 
 
 def _compiler(library: str, module: str) -> list[str]:

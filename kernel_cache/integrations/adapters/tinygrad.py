@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import orjson  # noqa: F401 (BEAM raises a timeout from a signal, which crashes Python if it lands in this import)
+
 from kernel_cache import ForeignCode, RuntimeCache, RuntimeHook, UncacheableError, describe_cpu, included_files
 from kernel_cache.integrations.kit.compile_once import compile_once
 from kernel_cache.integrations.kit.host_compilers import SYSTEM_HEADERS, describe_cc, folders_of_variables

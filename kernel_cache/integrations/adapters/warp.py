@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _NOT_IN_THE_KEY = ("obj_path", "cpp_path", "output_path", "cu_path", "pch_dir", 
 _PLACE_OF_A_FUNCTION = rb"(?m)^// /.*\.py:\d+$"
 # Such an option names no file.
 _NUMBER_FOR_LLVM = r"-mllvm[= ]-[\w-]+=\d+(?!\S)"
+_ALIGNED_PRODUCT = r"dot_.*_al(?!0_0_0_)\w+"
 
 _cache = RuntimeCache("warp")
 
@@ -93,7 +95,7 @@ def _build_library(original: Any, lto_symbol: str) -> tuple[Any, ...]:
             "compiler": _hash_of_library("core"),
             "warp": _cache.hash_of(str(sys.modules[_BUILD].__file__)),
         },
-        save=_files_of_library,
+        save=partial(_files_of_library, lto_symbol),
         load=_library_in,
     )
 
@@ -103,8 +105,9 @@ def _ignore_own_library(_original: Any) -> None:
     """Its file's name has only a few digits of a hash."""
 
 
-def _files_of_library(result: tuple[Any, ...]) -> dict[str, bytes]:
-    if not result[0]:
+def _files_of_library(symbol: str, result: tuple[Any, ...]) -> dict[str, bytes]:
+    # Warp expects some aligned products to be rejected, and then builds a plain one, so that is an answer to keep.
+    if not result[0] and not re.fullmatch(_ALIGNED_PRODUCT, symbol):
         raise UncacheableError("it did not compile")
     files = {}
     for number, part in enumerate(result):

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernel_cache.cc.command import RUNTIME_OPTION
@@ -26,22 +27,22 @@ def launcher_for(runtime: str) -> str | None:
     return launcher and f"{shlex.quote(launcher)} {RUNTIME_OPTION}{runtime}"
 
 
-def with_launcher(ninja_text: str, folder: Path, runtime: str) -> str:
+def with_launcher(ninja_text: str, folder: Path, runtime: str, more_flags: Sequence[str] = ()) -> str:
     """Put kcache-cc before the `cc`, `cxx` and `nvcc` of a folder's Ninja file. Raise LookupError if it has none."""
     launcher = [sys.executable, "-ISc", START, str(Path(__file__).parents[3]), LAUNCHER, f"{RUNTIME_OPTION}{runtime}"]
     # Ninja runs a command again if it has changed, so a warm folder that the program names hides nothing from the gate.
     if gate := os.environ.get(GATE_VARIABLE):
         launcher[:0] = ["env", f"{GATE_VARIABLE}={gate}"]
     # A check's message would spell out the build folder, which is under each user's own home.
-    mapping = f"-ffile-prefix-map={folder.absolute()}=."
+    flags = [f"-ffile-prefix-map={folder.absolute()}=.", *more_flags]
 
     def launched(line: re.Match[str]) -> str:
         if RUNTIME_OPTION in line[2]:  # a runtime may hand its file to another, or build twice with one
             return line[0]
         # On ROCm the file's `nvcc` is hipcc, which takes clang's own flags.
         is_nvcc = line[1] == "nvcc" and not re.search(r"(hipcc|clang\+*)$", line[2])
-        flag = f"-Xcompiler={mapping}" if is_nvcc else mapping
-        return f"{line[1]} = {_for_ninja(*launcher)} {line[2]} {_for_ninja(flag)}"
+        added = [f"-Xcompiler={flag}" if is_nvcc else flag for flag in flags]
+        return f"{line[1]} = {_for_ninja(*launcher)} {line[2]} {_for_ninja(*added)}"
 
     text, count = re.subn(r"(?m)^(cc|cxx|nvcc) = (?:s?ccache )?(.+)$", launched, ninja_text)
     if not count:

@@ -158,7 +158,7 @@ class RuntimeHook:
                 return handle(call)
             except Exception as error:
                 # The runtime's own errors are the program's to see, and so are those that the settings ask for.
-                if call.has_failed or isinstance(error, KernelCacheError):
+                if call.has_failed or isinstance(error, KernelCacheError) or _is_from_a_signal(error):
                     raise
                 self.step_aside(error)
             # The functions that are watched from now on may have been entered already.
@@ -190,6 +190,17 @@ class RuntimeHook:
 
     def _unhooked_for(self, reason: str) -> Unhooked:
         return self._unhooked.setdefault(reason, Unhooked(self.runtime, reason))
+
+
+def _is_from_a_signal(error: Exception) -> bool:
+    """Whether a handler of the program's raised it, as for a timeout, while kcache's code happened to be running."""
+    import signal  # noqa: PLC0415 (few jobs come here)
+
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    step = error.__traceback__
+    while step is not None and step.tb_frame.f_code not in handlers:
+        step = step.tb_next
+    return step is not None
 
 
 def _reason_for(error: Exception) -> str:

@@ -3,7 +3,7 @@
 TileLang names that folder by its key, and is given ours in its place. So its own cache never holds a stale build.
 """
 
-import shutil
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,7 +17,9 @@ from . import key as keys
 
 _OWN = "tilelang.cache.kernel_cache:KernelCache"
 _COMPILE = "tilelang.jit.kernel:JITKernel._compile_and_create_adapter"
-HOOK = RuntimeHook("tilelang", feature="kernels", builds_in=[_COMPILE])
+_LOAD_BINARY = "tilelang.cache.cuda_binary_cache:CUDABinaryCache.load"
+HOOK = RuntimeHook("tilelang", feature="kernels", builds_in=[_COMPILE, _LOAD_BINARY])
+_NOT_ASKED = "TileLang compiles it without asking its cache of kernels"
 
 
 class _Keyed(NamedTuple):
@@ -31,8 +33,8 @@ class _Keyed(NamedTuple):
 _cache = RuntimeCache("tilelang")
 _latest: dict[str, _Keyed] = {}  # by digest
 _compiling: Scope[list[str]] = Scope()  # with the reason why it is not cached, once that is known
-
-HOOK.on_import("tilelang")(keys.note_own_callbacks)
+_is_counted: Scope[bool] = Scope()
+_folder_names: dict[str, str] = {}  # by digest
 
 
 @HOOK.around(f"{_OWN}.cached")
@@ -68,11 +70,17 @@ def _load(original: Any, self: Any, key: str) -> Any:
         return original()
     pack = _cache.get(_latest[key].key, building_in=None if _compiling.get() is None else _compiling)
     if pack is None:
-        if _cache.is_reserving():  # TileLang would not replace an earlier build, which may be damaged
-            shutil.rmtree(_folder_of(self, key), ignore_errors=True)
+        _folder_names[key] = f"{key}-{os.urandom(8).hex()}"
         return None
+    _folder_names[key] = f"{key}-{pack.sha256[:16]}"
     place_folder(_folder_of(self, key), _cache.files(pack))
-    return original()
+    return original(key=_folder_names[key])
+
+
+@HOOK.around(f"{_OWN}._get_write_cache_path|KernelCache._get_cache_path")
+def _name_folder(original: Any, key: str) -> Any:
+    """Each build has a folder of its own, since a node that shares TileLang's cache may be loading another."""
+    return original(key=_folder_names.get(key, key))
 
 
 @HOOK.around(f"{_OWN}._publish_kernel_to_disk|KernelCache._save_kernel_to_disk")
@@ -91,18 +99,38 @@ def _save(original: Any, self: Any, key: str) -> Any:
 
 
 @HOOK.around(_COMPILE)
-def _count_what_is_not_cached(original: Any) -> Any:
+def _compile(original: Any) -> Any:
     if _cache.is_reserving():
         return original()
-    reasons = _compiling.get() or ["TileLang compiles it without asking its cache"]
-    with _cache.uncacheable("a TileLang kernel", reasons[0]):
+    reasons = _compiling.get() or [_NOT_ASKED]
+    with _cache.uncacheable("a TileLang kernel", reasons[0]), _is_counted.enter(True):
         return original()
 
 
-@HOOK.around("tilelang.cache.cuda_binary_cache:CUDABinaryCache.load")
-@HOOK.around("tilelang.cache.cuda_binary_cache:CUDABinaryCache.save")
-def _leave_binaries_alone(_original: Any) -> None:
-    """This second cache of TileLang's has no header in its key."""
+@HOOK.around(_LOAD_BINARY)
+def _load_binary(original: Any) -> Any:
+    """This second cache of TileLang's has no header in its key. It is asked before each run of nvcc or NVRTC."""
+    if _cache.is_reserving():
+        return None
+    binary = original()
+    if binary is None and not _is_counted.get():  # as for `tilelang.lower`, or an autotuner's group of kernels
+        _cache.uncacheable("a TileLang kernel", _NOT_ASKED)
+    return binary
+
+
+@HOOK.around("tilelang:engine.callback.tvm_ffi.core._register_global_func")
+def _note_function(original: Any) -> Any:
+    keys.note_function(*original.arguments)
+    return original()
+
+
+@HOOK.around("tilelang:tvm.ir._ffi_api.RegisterOpLowerIntrinsic")
+@HOOK.around("tilelang:tvm.ir._ffi_api.RegisterOpAttr")
+@HOOK.around("tilelang:tvm.ir._ffi_api.OpSetAttr")
+@HOOK.around("tilelang:tvm.ir._ffi_api.OpResetAttr")
+def _note_rule(original: Any) -> Any:
+    keys.note_rule(*original.arguments)
+    return original()
 
 
 def _folder_of(own_cache: Any, key: str) -> Path:

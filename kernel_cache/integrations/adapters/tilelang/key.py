@@ -14,18 +14,30 @@ from kernel_cache import ForeignCode, RuntimeCache, UncacheableError, describe_c
 from kernel_cache.integrations.kit import host_compilers
 
 _BACKENDS = ("tvm_ffi", "cython", "nvrtc")
-# A program may register these, to change the generated source or to compile it in its own way.
-_CALLBACKS = [f"tilelang_callback_{name}" for name in ("cuda_postproc", "c_host_postproc", "cuda_compile")]
+# A program may register these, even before it imports TileLang, to change the generated source.
+_CALLBACKS = ("tilelang_callback_cuda_postproc", "tilelang_callback_c_host_postproc")
+# The compiler calls functions with such names. Other libraries register their own in the same table.
+_OF_THE_COMPILER = ("tilelang", "tl.", "tvm", "tir", "target.", "transform.", "ir.")
 # These say where things are, what is printed or how long to wait.
 _NEUTRAL_SETTINGS = r".*(_DIR|_PATH|_OUTPUT|VERBOSE|PRINT_ON_COMPILATION|TIMEOUT_SECONDS|_CPU_[A-Z]+)"
 
 _cache = RuntimeCache("tilelang")
 _foreign = ForeignCode(["tilelang", "tvm", "tvm_ffi", "torch", "numpy", "typing_extensions", "cuda", "tqdm", "z3"])
-_own_callbacks: dict[str, Any] = {}
+_registered_by_program: list[str] = []
+_rules: list[str] = []
 
 
-def note_own_callbacks(_tilelang: object) -> None:
-    _own_callbacks.update({name: _callback(name) for name in _CALLBACKS if name.endswith("compile")})
+def note_function(name: str, function: Any, *_: Any) -> None:
+    """Note a function that is registered with TVM after TileLang's import."""
+    if name.startswith(_OF_THE_COMPILER) and _foreign.is_foreign(function):
+        _registered_by_program.append(name)
+
+
+def note_rule(operator: Any, *values: Any) -> None:
+    """Note a rule for lowering an operator, or another of its attributes, that is set after TileLang's import."""
+    if any(callable(value) and _foreign.is_foreign(value) for value in values):
+        _registered_by_program.append(f"a rule for {getattr(operator, 'name', operator)}")
+    _rules.append(repr(_foreign.describe([operator, *values])))
 
 
 def name_of(function: Any) -> str:
@@ -47,16 +59,14 @@ def describe(own_key: str, given: Mapping[str, Any], look_again: bool) -> dict[s
     kind, backend = given["target"].kind.name, given["execution_backend"]
     if kind not in ("cuda", "c", "llvm") or backend not in _BACKENDS:
         raise UncacheableError(f"kcache does not know what TileLang's compiler reads for {kind} with {backend}")
-    for name in _CALLBACKS:
-        callback, own = _callback(name), _own_callbacks.get(name)
-        if callback is not None and (own is None or not callback.same_as(own)):
-            raise UncacheableError(f"the program has registered {name}")
+    if registered := [*_registered_by_program, *filter(_is_registered, _CALLBACKS)]:
+        raise UncacheableError(f"the program has registered {registered[0]}")
 
     cxx = import_module("tilelang.contrib.cc").get_cplus_compiler()
     fields: dict[str, Any] = {
         "tilelang": own_key,
         "build": _build_of_tilelang(),
-        "patches": _foreign.digest_of_patches("tilelang"),
+        "patches": [*map(_foreign.digest_of_patches, ("tilelang", "tvm")), repr(_rules).encode()],
         "settings": _settings(),
         "host": [host_target(), host_compilers.describe_cc(_cache, str(cxx))],
     }
@@ -73,8 +83,8 @@ def describe(own_key: str, given: Mapping[str, Any], look_again: bool) -> dict[s
     return fields | {"files": _headers(given, toolkit_headers, look_again)}
 
 
-def _callback(name: str) -> Any:
-    return sys.modules["tvm_ffi"].get_global_func(name, allow_missing=True)
+def _is_registered(name: str) -> bool:
+    return sys.modules["tvm_ffi"].get_global_func(name, allow_missing=True) is not None
 
 
 def _build_of_tilelang() -> list[str]:

@@ -1,11 +1,14 @@
-"""What the keys of adapters hold of an installed compiler, and how they put files in a runtime's folder."""
+"""The parts that adapters share: hashes of compilers, versions, one whole compile, and files in a runtime's folder."""
 
 import os
+import signal
+import sys
 import time
+from types import ModuleType
 
 import pytest
 
-from kernel_cache import RuntimeCache, UncacheableError
+from kernel_cache import RuntimeCache, RuntimeHook, UncacheableError
 from kernel_cache.integrations.kit.compile_once import compile_once
 from kernel_cache.integrations.kit.host_compilers import describe_nvcc, headers_of_nvcc
 from kernel_cache.integrations.kit.own_folder import files_in, place_folder
@@ -77,3 +80,22 @@ def test_folder_is_replaced_whole(tmp_path):
     write_all(tmp_path / "own/k", {"kernel.so": "damaged", "stale": ""})
     place_folder(tmp_path / "own/k", {"kernel.so": b"code"})
     assert files_in(tmp_path / "own/k") == {"kernel.so": b"code"} and os.listdir(tmp_path / "own") == ["k"]
+
+
+def test_programs_timeout_that_lands_in_a_patch_is_the_programs_to_see(monkeypatch):
+    toy, hook = ModuleType("toy"), RuntimeHook("toy", builds_in=[])
+    toy.compile = lambda: "compiled"
+    monkeypatch.setitem(sys.modules, "toy", toy)
+    hook.around("toy:compile")(lambda _original: signal.raise_signal(signal.SIGUSR1))
+    hook.apply()
+
+    def time_out(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            toy.compile()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert hook.why_off is None
