@@ -83,7 +83,7 @@ assert Mine("mine").compile_cached("a") == b"A"
 def test_tilelang_kernel_whose_source_the_program_rewrites_is_not_shared(node, tmp_path):
     rewrite = """
 import tilelang.engine.callback
-tilelang.engine.callback.register_cuda_postproc(lambda code, _target: code.replace("#define n() N", "#define n() 3"))
+tilelang.engine.callback.register_cuda_postproc(lambda code, _target: code.replace("n() from_header", "n() 3"))
 """
     first = node()
     first.run(main_of(tmp_path, "tilelang"))

@@ -30,7 +30,7 @@ wp.set_module_options({"extra_build_options": options})
 """
 _TILELANG = """
 import tilelang, tilelang.language as T
-PRELUDE = '#include "n.h"\\n#define n() N\\n'
+PRELUDE = '#include "n.h"\\nconstexpr int from_header = N;\\n#undef N\\n#define n() from_header\\n'
 """
 _EXPORTED = """
 #include <tvm/ffi/function.h>
