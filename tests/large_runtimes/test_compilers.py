@@ -135,9 +135,10 @@ def test_nodes_that_share_tilelangs_folder_leave_each_others_builds_alone(node, 
 
 
 @only_with("tilelang")
-def test_tilelang_matrix_product_compiled_in_parallel(node, tmp_path):
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_tilelang_matrix_product_compiled_in_parallel(node, tmp_path, executor):
     job = """
-import inspect, tilelang, tilelang.language as T
+import inspect, sys, tilelang, tilelang.language as T
 def product(side):
     @T.prim_func
     def main(a: T.Tensor((side, side), "float16"), c: T.Tensor((side, side), "float32")):
@@ -149,13 +150,16 @@ def product(side):
             T.copy(total, c)
     return main
 if __name__ == "__main__":
-    kernels = tilelang.par_compile([product(32), product(64)], target={"kind": "cuda", "arch": "sm_80"})
+    has_processes = "executor" in inspect.signature(tilelang.par_compile).parameters
+    options = {"executor": sys.argv[1]} if has_processes else {}
+    kernels = tilelang.par_compile([product(32), product(64)], target={"kind": "cuda", "arch": "sm_80"}, **options)
     assert all("mma" in kernel.get_kernel_source() for kernel in kernels)
 """
     write_all(tmp_path, {"main.py": job})
     first = node()
-    assert builds(first.run(tmp_path / "main.py")) == 2
-    assert node(KCACHE_LAYERS=first.export()).run(tmp_path / "main.py", **GATE)["tilelang"]["hits"] == {"layer": 2}
+    assert builds(first.run(tmp_path / "main.py", executor)) == 2
+    second = node(KCACHE_LAYERS=first.export())
+    assert second.run(tmp_path / "main.py", executor, **GATE)["tilelang"]["hits"] == {"layer": 2}
 
 
 @only_with("cute_dsl")
