@@ -122,7 +122,8 @@ def test_activate_after_the_import_and_the_variable_alone(node, tmp_path):
 
 def test_doctor_lists_each_runtime(kcache):
     runtimes = json.loads(kcache("doctor", "--json").stdout)["runtimes"]
-    assert [each["name"] for each in runtimes if not each["problem"]] == ["cupy", "jax", "numba", "torch", "triton"]
+    hooked = ["cupy", "jax", "numba", "tinygrad", "torch", "triton", "tvm_ffi", "warp"]
+    assert [each["name"] for each in runtimes if not each["problem"]] == hooked
     assert runtimes[3]["hooked"] == "graphs, cpp, autotune, extensions, hashes"
 
 

@@ -27,7 +27,9 @@ def launcher_for(runtime: str) -> str | None:
     return launcher and f"{shlex.quote(launcher)} {RUNTIME_OPTION}{runtime}"
 
 
-def with_launcher(ninja_text: str, folder: Path, runtime: str, more_flags: Sequence[str] = ()) -> str:
+def with_launcher(
+    ninja_text: str, folder: Path, runtime: str, more_flags: Sequence[str] = (), *, is_rocm: bool = False
+) -> str:
     """Put kcache-cc before the `cc`, `cxx` and `nvcc` of a folder's Ninja file. Raise LookupError if it has none."""
     launcher = [sys.executable, "-ISc", START, str(Path(__file__).parents[3]), LAUNCHER, f"{RUNTIME_OPTION}{runtime}"]
     # Ninja runs a command again if it has changed, so a warm folder that the program names hides nothing from the gate.
@@ -39,8 +41,8 @@ def with_launcher(ninja_text: str, folder: Path, runtime: str, more_flags: Seque
     def launched(line: re.Match[str]) -> str:
         if RUNTIME_OPTION in line[2]:  # a runtime may hand its file to another, or build twice with one
             return line[0]
-        # On ROCm the file's `nvcc` is hipcc, which takes clang's own flags.
-        is_nvcc = line[1] == "nvcc" and not re.search(r"(hipcc|clang\+*)$", line[2])
+        # On ROCm the file's `nvcc` is hipcc, which takes clang's own flags. Not every runtime says that it is.
+        is_nvcc = line[1] == "nvcc" and not is_rocm and not re.search(r"(hipcc|clang\+*)$", line[2])
         added = [f"-Xcompiler={flag}" if is_nvcc else flag for flag in flags]
         return f"{line[1]} = {_for_ninja(*launcher)} {line[2]} {_for_ninja(*added)}"
 

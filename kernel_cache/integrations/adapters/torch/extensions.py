@@ -1,5 +1,6 @@
 """`torch.utils.cpp_extension.load` and `load_inline`: their compiles and their link go through `kcache-cc`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,4 +15,5 @@ HOOK = RuntimeHook("torch", feature="extensions", builds_in=["torch.utils.cpp_ex
 def _write_ninja_file(original: Any, path: str) -> None:
     original()
     file = Path(path)
-    file.write_text(with_launcher(file.read_text(), file.parent, "torch"))
+    is_rocm = bool(sys.modules["torch"].version.hip)
+    file.write_text(with_launcher(file.read_text(), file.parent, "torch", is_rocm=is_rocm))
