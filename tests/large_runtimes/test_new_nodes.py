@@ -124,7 +124,7 @@ def test_doctor_lists_each_runtime(kcache):
     runtimes = json.loads(kcache("doctor", "--json").stdout)["runtimes"]
     hooked = ["cupy", "jax", "numba", "tinygrad", "torch", "triton", "tvm_ffi", "warp"]
     assert [each["name"] for each in runtimes if not each["problem"]] == hooked
-    assert runtimes[3]["hooked"] == "graphs, cpp, autotune, extensions, hashes"
+    assert runtimes[hooked.index("torch")]["hooked"] == "graphs, cpp, autotune, extensions, hashes"
 
 
 def test_numba_function_follows_what_it_takes_from_other_files(node, tmp_path):
