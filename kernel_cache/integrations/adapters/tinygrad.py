@@ -8,6 +8,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import orjson  # noqa: F401 (BEAM raises a timeout from a signal, which crashes Python if it lands in this import)
@@ -34,28 +35,16 @@ def _compile(original: Any, self: Any, src: str) -> bytes:
     if kind not in _COMPILERS:
         HOOK.note_unseen(f"kcache does not know {kind}")
         return bytes(original())
+    # Its database may hold a binary for another processor, so a stand-in that has no table there does the compile.
+    without_table = SimpleNamespace(cachekey=None, compile=self.compile)
     return compile_once(
         _cache,
         _name_of(src),
-        functools.partial(_build, original, self),
+        lambda: bytes(original(self=without_table)),
         describe=functools.partial(_describe, self, src.encode()),
         save=bytes,
         load=lambda pack: pack.binary,
     )
-
-
-def _build(original: Any, compiler: Any) -> bytes:
-    """Its database may hold a binary for another processor, so a copy of the compiler that has no table does this."""
-    return bytes(original(self=_WithoutTable(compiler)))
-
-
-class _WithoutTable:
-    """A compiler whose binaries tinygrad does not keep."""
-
-    cachekey = None
-
-    def __init__(self, compiler: Any) -> None:
-        self.compile = compiler.compile
 
 
 def _name_of(source: str) -> str:

@@ -40,9 +40,7 @@ def _hash_all(path: str, stamps: list[Stamp]) -> str:
 
 def _hash_of_file(stamp: Stamp) -> str:
     path, _, size, modified_ns, _ = stamp
-    if size < _LARGE_BYTES:
-        return _spelt(hashlib.sha256(Path(path).read_bytes()).digest())
-    if recorded := _recorded_hash(Path(path), size, modified_ns):
+    if size >= _LARGE_BYTES and (recorded := _recorded_hash(Path(path), size, modified_ns)):
         return recorded
     with open(path, "rb") as file:
         return _spelt(hashlib.file_digest(file, "sha256").digest())
@@ -57,14 +55,10 @@ def _recorded_hash(path: Path, size: int, modified_ns: int) -> str | None:
     first_word = name.partition("/")[0].partition("_")[0]
     for record in site.glob(f"*{first_word}*.dist-info/RECORD"):
         with suppress(OSError, ValueError):
-            for _, digest, recorded_size in csv.reader(
-                line for line in _lines_of(record) if line.startswith(f"{name},")
-            ):
-                if (
-                    digest.startswith("sha256=")
-                    and int(recorded_size) == size
-                    and modified_ns <= record.stat().st_mtime_ns
-                ):
+            lines = [line for line in _lines_of(record) if line.startswith(f"{name},")]
+            for _, digest, recorded_size in csv.reader(lines):
+                is_as_installed = int(recorded_size) == size and modified_ns <= record.stat().st_mtime_ns
+                if is_as_installed and digest.startswith("sha256="):
                     return digest
     return None
 

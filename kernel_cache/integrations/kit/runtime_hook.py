@@ -19,7 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class RuntimeHook:
     """The patches of one feature of the package `runtime`. On any surprise they all step aside, with one warning.
 
-    `oldest` and `newest` are each a major and a minor number. `builds_in` names the functions through which all of the
+    `oldest` and `newest` are versions, such as 2.13 or 0.1.16. `builds_in` names the functions through which all of the
     feature's builds pass, as `module:function`. Once it has stepped aside, each call of one counts as a compile.
     """
 
