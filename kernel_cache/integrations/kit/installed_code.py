@@ -21,27 +21,37 @@ _known: dict[tuple[str, tuple[str, ...]], str] = {}
 def hash_of_installed(tiers: Tiers, path: str, left_out: tuple[str, ...]) -> str:
     """Return the hash of a file, or of the code in a folder. Raise UncacheableError if it cannot be read."""
     if (path, left_out) not in _known:
-        look = functools.partial(_stamps_of, path, left_out)
         try:
-            _known[path, left_out] = remembered(tiers, "hash of code", look, lambda: _hash_all(path, look()))
+            _known[path, left_out] = _hash_of_path(tiers, path, left_out)
         except OSError as error:
             raise UncacheableError(f"its compiler cannot be read: {error}") from None
     return _known[path, left_out]
 
 
-def _stamps_of(path: str, left_out: tuple[str, ...]) -> list[Stamp]:
-    return stamps_of_code(path, left_out) if os.path.isdir(path) else [stamp_of(path, os.stat(path))]
+def _hash_of_path(tiers: Tiers, path: str, left_out: tuple[str, ...]) -> str:
+    if os.path.isdir(path):
+        look = functools.partial(stamps_of_code, path, left_out)
+        return remembered(tiers, "hash of code", look, lambda: _hash_of_folder(path, look()))
+
+    def look_at_file() -> list[Stamp]:
+        return [stamp_of(path, os.stat(path))]
+
+    # To remember a hash costs more than a quick one does.
+    return _quick_hash(*look_at_file()) or remembered(tiers, "hash of code", look_at_file, lambda: _read_hash(path))
 
 
-def _hash_all(path: str, stamps: list[Stamp]) -> str:
-    hashes = {stamp[0].removeprefix(path): _hash_of_file(stamp) for stamp in stamps}
-    return hashes.get("") or _spelt(hashlib.sha256(ascii(hashes).encode()).digest())
+def _hash_of_folder(folder: str, stamps: list[Stamp]) -> str:
+    hashes = {stamp[0].removeprefix(folder): _quick_hash(stamp) or _read_hash(stamp[0]) for stamp in stamps}
+    return _spelt(hashlib.sha256(ascii(hashes).encode()).digest())
 
 
-def _hash_of_file(stamp: Stamp) -> str:
+def _quick_hash(stamp: Stamp) -> str | None:
+    """Return the hash of a file, unless that would take reading a large one."""
     path, _, size, modified_ns, _ = stamp
-    if size >= _LARGE_BYTES and (recorded := _recorded_hash(Path(path), size, modified_ns)):
-        return recorded
+    return _read_hash(path) if size < _LARGE_BYTES else _recorded_hash(Path(path), size, modified_ns)
+
+
+def _read_hash(path: str) -> str:
     with open(path, "rb") as file:
         return _spelt(hashlib.file_digest(file, "sha256").digest())
 
