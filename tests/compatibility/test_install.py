@@ -54,6 +54,7 @@ def check_installation(tmp_path, requirement):
 def test_wheel_holds_the_whole_tree_and_works(checkout, tmp_path):
     run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout)
     (wheel,) = tmp_path.glob("*.whl")
+    assert "-cp311-abi3-" in wheel.name
     shipped = {name for name in zipfile.ZipFile(wheel).namelist() if not name.startswith("kernel_cache-")}
     tree = {
         f"{package}/{path.relative_to(checkout / folder)}"
