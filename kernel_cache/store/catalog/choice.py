@@ -1,20 +1,21 @@
 """Choosing entries by their names and by what they say of themselves. Every command chooses in this way."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, brief, suggestion
 from kernel_cache.pack.enums import FusionType, OpPattern, Processor
 from kernel_cache.pack.signature import dtype_name
 from kernel_cache.store.catalog.catalog import Catalog
+from kernel_cache.store.catalog.name_index import NameIndex
 from kernel_cache.store.catalog.summary import Summary, chips_of
 from kernel_cache.store.key import label_of
 from kernel_cache.store.trees.selection import Criteria, is_chip, is_operator, operator_hint
 from kernel_cache.units import parse_moment
 
+_MOST_HINTS = 5  # finding the nearest name means comparing with thousands
 _DEVICE_PROCESSORS = {"ascend": "aicore"}
 _OF_OPERATORS: dict[str, Callable[[Any], Any]] = {
     "op": str,
@@ -86,15 +87,16 @@ class Choice:
         """Return each catalog's names that match. A pattern that matches nowhere raises, or goes in `unmatched`."""
         if self.patterns is None:
             return [catalog.names() for catalog in catalogs]
-        known = [dict.fromkeys(catalog.names()) for catalog in catalogs]
+        indexes = [NameIndex(catalog.names()) for catalog in catalogs]
         chosen: list[set[str]] = [set() for _ in catalogs]
         for pattern in self.patterns:
             try:
-                found = [self._matches(names, pattern) for names in known]
+                found = [index.matches(pattern, is_narrow=self._is_narrow) for index in indexes]
                 if not any(found):
-                    hint = suggestion(
-                        pattern, {label_of(name) for catalog in catalogs for name in catalog.names()[:5000]}
-                    )
+                    hint = ""
+                    if len(unmatched or ()) < _MOST_HINTS:
+                        labels = {label_of(name) for catalog in catalogs for name in catalog.names()[:5000]}
+                        hint = suggestion(pattern, labels)
                     where = " or ".join(catalog.label for catalog in catalogs)
                     raise KernelCacheError(f"there is no entry {pattern!r} in {where}{hint}")
             except KernelCacheError as error:
@@ -153,22 +155,6 @@ class Choice:
         is_version = not wanted or re.match(rf"{re.escape(wanted.lstrip('='))}(?!\d)", version) is not None
         return own.lower() == name and is_version
 
-    def _matches(self, names: Collection[str], pattern: str) -> list[str]:
-        if pattern in names:
-            return [pattern]
-        labels = {name: label_of(name) for name in names}
-        builds = [name for name in names if labels[name] == pattern]
-        inside = [name for name in names if name.startswith(pattern.rstrip("/") + "/")]
-        globbed = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(labels[name], pattern)]
-        if not self._is_narrow and (found := builds + inside + globbed):
-            return found
-        in_a_folder = [name for name in names if name.rpartition("/")[2] == pattern]
-        if len(in_a_folder) > 1:
-            raise KernelCacheError(
-                f"{pattern!r} is in {len(in_a_folder)} folders; name one of: {', '.join(in_a_folder)}"
-            )
-        return in_a_folder or builds or _builds_that_start(names, pattern) or inside or globbed
-
 
 def _refuse_unclear(runtime: str | None, device: str | None) -> None:
     """Refuse what would choose more than it seems to, as `triton=$OLD` does if OLD is not set."""
@@ -180,9 +166,3 @@ def _refuse_unclear(runtime: str | None, device: str | None) -> None:
     if device is not None and ":" in device:
         kind = device.partition(":")[0]
         raise ArgumentError(f"entries are for a kind of device, not for {brief(device)}; write {brief(kind)} for all")
-
-
-def _builds_that_start(names: Iterable[str], start: str) -> list[str]:
-    """Six digits of a digest are needed at least, or `conv_1` would often pass for a build of `conv`."""
-    shortened = re.fullmatch(r"(.+)_[0-9a-f]{6,31}", start)
-    return [name for name in names if name.startswith(start) and label_of(name) == shortened[1]] if shortened else []
