@@ -16,7 +16,7 @@ from kernel_cache.store.catalog.remote_upkeep import remove_from_remote
 from kernel_cache.store.remotes.remote import DeletingRemote
 from kernel_cache.store.resolve import entries_at
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.transfer.copy import Importer
+from kernel_cache.store.transfer.importer import Importer
 
 from .choosing import filter_options, names_argument, note_unknown_operator, remote_catalogs, remote_option
 from .opening import note_linked_folders, open_cache

@@ -8,7 +8,8 @@ import click
 
 from kernel_cache.errors import ArgumentError
 from kernel_cache.store.resolve import refuse_url, require_path
-from kernel_cache.store.transfer.copy import Transfer
+from kernel_cache.store.transfer.result import Transfer
+from kernel_cache.store.trees.open import is_image
 from kernel_cache.units import format_size
 
 from .choosing import filter_options, names_argument, read_remote, refuse_empty
@@ -36,15 +37,17 @@ replace_option = click.option("--replace", is_flag=True, help="Replace an entry 
 def export(
     directory: str | None, /, file: str, names: tuple[str, ...], sign: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Write the cache's entries as one ZIP file.
+    """Write the cache's entries as one ZIP file or image.
 
     A NAME is an entry, a label, a folder or a glob. The same kernels always give the same bytes.
 
     \b
     Example:
       kcache export kernels.zip 'matmul*' --used-since 2h
+      kcache export oci://registry.example/team/kernels:v1
     """
-    refuse_url(file)
+    if not is_image(file):
+        refuse_url(file)
     cache = open_cache(directory, signing_key=sign)
     result = cache.export(file, names or None, progress=partial(with_progress, label="exporting"), **options)
     report(result, "exported", as_json)
@@ -57,15 +60,17 @@ def export(
 @json_option
 @click.pass_obj
 def import_(directory: str | None, file: str, names: tuple[str, ...], replace: bool, as_json: bool) -> None:
-    """Verify a bundle's or wheel's kernels and copy them in.
+    """Verify and copy in a bundle's, wheel's or image's kernels.
 
     If it is interrupted, run it again.
 
     \b
     Example:
       kcache import kernels.zip
+      kcache import oci://registry.example/team/kernels:v1
     """
-    require_path(file)
+    if not is_image(file):
+        require_path(file)
     progress = partial(with_progress, label="importing")
     result = open_cache(directory).import_bundle(file, names or None, replace=replace, progress=progress)
     report(result, "imported", as_json)
@@ -149,7 +154,8 @@ def report(result: Transfer, verb: str, as_json: bool, *, dry_run: bool = False)
         counts = {name: getattr(result, name) for name in ("present", "skipped", "bytes", "evicted")}
         planned = {"dry_run": True, "names": result.would_copy} if dry_run else {}
         left_out = {"left_out": result.left_out} if verb in ("exported", "pushed") else {}
-        print_json({verb: result.copied, **counts, "failed": failed, "problems": problems, **left_out, **planned})
+        image = {"digest": result.digest} if result.digest else {}
+        print_json({verb: result.copied, **counts, "failed": failed, "problems": problems} | left_out | planned | image)
     else:
         for reason in dict.fromkeys(line for lines in result.problems.values() for line in lines.split("\n")):
             complain(reason)
@@ -162,6 +168,8 @@ def report(result: Transfer, verb: str, as_json: bool, *, dry_run: bool = False)
         if result.skipped:
             parts.append(f"{count(result.skipped, 'other JSON file')} skipped")
         say(", ".join(parts))
+        if result.digest:
+            say(f"digest: {result.digest}")
         if result.left_out:
             files = f"{count(len(result.left_out), 'file')} of no kernel, such as {result.left_out[0]}"
             complain(f"left out {files}; 'kcache verify --litter' lists them")

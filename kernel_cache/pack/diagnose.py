@@ -11,6 +11,8 @@ def describe_mismatch(path: str, data: bytes, expected: str, json_name: str, siz
     """The message for a file whose sha256 is not `expected`. `size` is its recorded size, if any."""
     message = f"{path}: sha256 is {sha256(data).hexdigest()[:8]}…, {json_name} says {expected[:8]}…"
     cause = recognise_damage(data) or _converted_line_ends(data, expected)
+    if data.lstrip(b"./") == f"shared/{expected}".encode():
+        cause = "it was a link in a bundle, and was unpacked as text; use 'unzip' or 'kcache import'"
     if cause is None and size is not None and size != len(data):
         cause = f"the file has {len(data):,} bytes of {size:,}"
         if _is_whole_library(data):

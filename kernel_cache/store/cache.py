@@ -24,7 +24,7 @@ from kernel_cache.store.query import Query
 from kernel_cache.store.reservation import Reservation, checked_pack
 from kernel_cache.store.settings import NO_HOME, PARSERS, Settings
 from kernel_cache.store.tiers import Tiers
-from kernel_cache.store.trees.open import open_tree
+from kernel_cache.store.trees.open import is_image, open_tree
 from kernel_cache.units import parse_bound, parse_size
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from kernel_cache.store.catalog.choice import Choice, Filters
     from kernel_cache.store.explain import Explanation
     from kernel_cache.store.local.prune import Pruned
-    from kernel_cache.store.transfer.copy import Progress, Transfer
+    from kernel_cache.store.transfer.result import Progress, Transfer
 
 
 class KernelCache(Closing):
@@ -234,12 +234,18 @@ class KernelCache(Closing):
         progress: Progress | None = None,
         **filters: Unpack[Filters],
     ) -> Transfer:
-        """Write entries of the directory as a bundle. A name may be a label, a folder or a glob."""
-        from kernel_cache.store.transfer.copy import Exporter
+        """Write entries of the directory as a bundle, or as an image at `oci://…`. A name may be a label or a glob."""
+        from kernel_cache.store.transfer.exporter import Exporter
 
         choice = self._choice(names, device=device, used_since=used_since, **filters)
+        path = os.fsdecode(path)
         with self._as_error():
-            return Exporter(self.tiers, choice).write_bundle(os.fsdecode(path), compress, progress)
+            exporter = Exporter(self.tiers, choice)
+            if not is_image(path):
+                return exporter.write_bundle(path, compress, progress)
+            from kernel_cache.store.transfer.images import export_image
+
+            return export_image(exporter, path, self.tiers.settings.remote_timeout, progress)
 
     def import_bundle(
         self,
@@ -249,14 +255,19 @@ class KernelCache(Closing):
         replace: bool = False,
         progress: Progress | None = None,
     ) -> Transfer:
-        """Verify and copy the entries of a bundle, of any other ZIP file, or of a directory."""
-        from kernel_cache.store.transfer.copy import Importer
+        """Verify and copy the entries of a bundle, of any other ZIP file, of a directory, or of an image."""
+        from kernel_cache.store.transfer.importer import Importer
 
-        with (
-            Importer(self.tiers, replace) as importer,
-            closing(open_tree(os.fsdecode(path), is_from_elsewhere=True)) as tree,
-        ):
-            importer.add_tree(tree, names, progress)
+        path = os.fsdecode(path)
+        with Importer(self.tiers, replace) as importer:
+            if is_image(path):
+                from kernel_cache.store.transfer.images import import_image
+
+                with self._as_error():
+                    import_image(importer, path, self.tiers.settings.remote_timeout, names, progress)
+            else:
+                with closing(open_tree(path, is_from_elsewhere=True)) as tree:
+                    importer.add_tree(tree, names, progress)
         return importer.result
 
     def push(
@@ -273,7 +284,7 @@ class KernelCache(Closing):
         """Copy entries of the directory to each remote that takes uploads. They are chosen as for `export`."""
         from kernel_cache.store.remotes.remote import WritableRemote
         from kernel_cache.store.transfer.connections import connect
-        from kernel_cache.store.transfer.copy import Exporter
+        from kernel_cache.store.transfer.exporter import Exporter
         from kernel_cache.store.transfer.push import push
 
         connections = connect(self.tiers, WritableRemote, "written to")
@@ -293,7 +304,7 @@ class KernelCache(Closing):
     ) -> Transfer:
         """Verify and copy entries of the remotes to the directory. They are chosen as for `export`."""
         from kernel_cache.store.transfer.connections import connect
-        from kernel_cache.store.transfer.copy import Importer
+        from kernel_cache.store.transfer.importer import Importer
         from kernel_cache.store.transfer.pull import pull
 
         connections, choice = connect(self.tiers), self._choice(names, device=device, used_since=used_since, **filters)

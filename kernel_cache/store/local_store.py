@@ -13,6 +13,7 @@ from kernel_cache.pack.pack import KernelPack, read_pack
 from kernel_cache.store.clock import Clock
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.formats.deps import Record, entry_name, merged_text
+from kernel_cache.store.local.binary_hints import hinted_path
 from kernel_cache.store.local.conflicts import place, place_new
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.entry_files import Author, entry_files
@@ -70,8 +71,11 @@ class LocalStore:
         self._counters.grow(stored.added_bytes, stored.added_entries)
         return stored
 
-    def has_room(self, size: int) -> bool:
-        """Whether another entry of this size would evict nothing."""
+    def has_room(self, pack: KernelPack, record_size: int) -> bool:
+        """Whether storing this pack and its dependency record would evict nothing."""
+        size = pack.total_size + len(pack.read_info() or b"") + record_size
+        if (twin := hinted_path(self.directory.root, pack.sha256)) and os.path.exists(twin):
+            size -= len(pack.binary)
         return self._evictor.has_room(size)
 
     def enforce_limits(self, newest: str, *, may_wait: bool = False, to_the_end: bool = False) -> None:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from kernel_cache.errors import RemoteError
 from kernel_cache.pack.files import read_start
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.local.locks import EntryLock
-from kernel_cache.store.remotes.url import AWS_KEY_VARIABLES, RemoteUrl
+from kernel_cache.store.remotes.url import RemoteUrl, secrets_of_environment
 from kernel_cache.store.state_folder import STATE_FOLDER
 
 PAUSE_SECONDS = 60.0
@@ -35,7 +36,9 @@ class OutageNote:
     def __init__(self, directory: Directory, url: RemoteUrl) -> None:
         self._directory = directory
         # Whoever mends a password gets a new try. So few digits of its hash do not give it away.
-        credentials = [url.user, url.password, url.query, *map(os.environ.get, AWS_KEY_VARIABLES)]
+        with suppress(RemoteError):
+            url = url.with_password()
+        credentials = [url.user, url.password, url.query, os.environ.get("AWS_PROFILE"), *secrets_of_environment()]
         who = [str(url), xxh3_64_hexdigest(ascii(credentials).encode())[:3], os.geteuid(), os.uname().nodename]
         self._name = xxh3_64_hexdigest(ascii(who).encode())
         self._path = f"{STATE_FOLDER}/outages/{self._name}"

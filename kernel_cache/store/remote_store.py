@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, RemoteError
@@ -13,16 +14,21 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.clock import Clock
 from kernel_cache.store.counters import Counters
 from kernel_cache.store.formats.deps import Record, Result, merged_text, parse_record
-from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, can_travel, check_info, encode_object, portable_files
+from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, Encoded, encode_object
+from kernel_cache.store.formats.pieces import MissingPieceError
+from kernel_cache.store.formats.portable import can_travel, check_info, portable_files
 from kernel_cache.store.key import KernelKey
+from kernel_cache.store.local.binary_hints import read_binary
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.outages import PAUSE_SECONDS, OutageNote
 from kernel_cache.store.outcomes import ABSENT, REMOTE, Hit, Miss, reason_of
 from kernel_cache.store.remotes.connection import Connection, NoAnswerError
-from kernel_cache.store.remotes.entries import entry_of
+from kernel_cache.store.remotes.entries import Download, begin_download, complete
 from kernel_cache.store.remotes.lease import Lease
-from kernel_cache.store.remotes.remote import LeasingRemote, Remote, WritableRemote
+from kernel_cache.store.remotes.piece_sender import Parcel, PieceSender
+from kernel_cache.store.remotes.remote import LeasingRemote, WritableRemote
 from kernel_cache.store.remotes.url import RemoteUrl
+from kernel_cache.store.right_of_way import RightOfWay
 from kernel_cache.store.settings import Settings
 from kernel_cache.store.trouble import Trouble
 
@@ -66,17 +72,23 @@ class RemoteStore:
                 self._resume_after(outage.left, reads_too=outage.stops_reads)
         # Entries whose copy on the remote is of no use: whether a build of ours should take its place.
         self._unusable: dict[str, bool] = {}
-        # Objects that were fetched ahead and that the directory could not take. Each answers one request.
-        self.held: dict[str, bytes] = {}
+        # What was fetched ahead and the directory could not take. Each answers one request.
+        self.held_entries: dict[str, KernelPack] = {}
+        self.held_records: dict[str, bytes] = {}
+        self.find_binary = partial(read_binary, settings.directory)
+        may_lock = settings.job is not None and settings.directory is not None and not settings.readonly
+        self.right_of_way = RightOfWay(Directory.of(settings, clock) if may_lock else None)
+        self._pieces = PieceSender(self.connection, is_for_a_job=True)
 
     def fetch(self, name: str, digest: str) -> Hit | Miss:
         """Fetch and verify the entry of this key."""
         if not can_travel(name):
             return ABSENT
         try:
-            pack = self._read(lambda remote: entry_of(remote, name, self._get(remote, name + OBJECT_SUFFIX)))
-            if pack is None:
+            found = self.held_entries.pop(name, None) or self._download(name)
+            if found is None:
                 return ABSENT
+            pack = found.take_pack() if isinstance(found, Download) else found
             check_info(pack)
             if pack.key_digest != digest:
                 raise DamagedError(f"{pack.path}: was built for another key")
@@ -85,11 +97,15 @@ class RemoteStore:
                 return Miss("rejected")
         except RemoteError:
             raise  # in strict mode, and reported already
+        except MissingPieceError:
+            self._unusable[name] = True
+            return ABSENT  # as it is when the remote has let the whole entry go
         except KernelCacheError as error:
+            self._pieces.forget()
             self._unusable[name] = not isinstance(error, NewerFormatError)  # that one is not ours to judge
             self._trouble.report(error, "treating it as a miss", type(error).__name__)
             return Miss(reason_of(error))
-        self._touch(name + OBJECT_SUFFIX)
+        self._touch(found.object_names() if isinstance(found, Download) else [name + OBJECT_SUFFIX])
         return Hit(REMOTE, name, pack)
 
     def fetch_results(self, base: KernelKey) -> list[Result]:
@@ -98,7 +114,7 @@ class RemoteStore:
         with suppress(NewerFormatError):
             if can_travel(name) and (raw := self._read_record(name)):
                 record = parse_record(raw, name).well_formed()
-                self._touch(name)
+                self._touch([name])
                 return record.results if record.base == base.digest else []
         return []
 
@@ -108,19 +124,16 @@ class RemoteStore:
         if not self.may_write() or not can_travel(name) or not (replace or self._unusable.get(name, True)):
             return
         try:
-            data = encode_object(portable_files(name, pack, self._signer, fallback_info=key.info_bytes()))
+            encoded = encode_object(portable_files(name, pack, self._signer, fallback_info=key.info_bytes()))
         except KernelCacheError as error:
             self._trouble.report(error, "the kernel is not shared")
             return
         replace = self._unusable.pop(name, False) or replace
         try:
-            if self.connection.call_briefly(lambda remote: remote.put(name + OBJECT_SUFFIX, data, replace=replace)):
+            if self._send(name, encoded, replace):
                 self._counters.add("uploads")
         except RemoteError as error:
-            if self.connection.is_refused_for_size(error, len(data)):
-                self._trouble.report(error, f"{name}, of {len(data):,} bytes, is not shared", "too large")
-            else:
-                self._pause(error, reads_too=isinstance(error, NoAnswerError))
+            self._pause(error, reads_too=isinstance(error, NoAnswerError))
 
     def upload_results(self, record: Record, *, replace: bool) -> None:
         """Add a record's results to the remote's, or with `replace` put them in place of those."""
@@ -146,18 +159,33 @@ class RemoteStore:
     def may_write(self) -> bool:
         return self._may_upload and self._clock.monotonic() >= self._writes_resume
 
-    def _get(self, remote: Remote, name: str) -> bytes | None:
-        return self.held.pop(name, None) or remote.get(name)
+    def _download(self, name: str) -> Download | KernelPack | None:
+        found = self._read(partial(begin_download, name=name))
+        if isinstance(found, Download) and found.large_files:
+            try:
+                with self.right_of_way.taken(sum(file.size for file in found.large_files)):
+                    complete(self.connection, found, self.find_binary, is_for_a_job=True)
+            except RemoteError as error:
+                self._pause(error, reads_too=True)
+                return None
+        return found
+
+    def _send(self, name: str, encoded: Encoded, replace: bool) -> bool:
+        """The object follows its pieces, so that it never leads to one that is still to come."""
+        if encoded.large_files:
+            list(self._pieces.send([Parcel(name, encoded.large_files, replace)]))
+        put = methodcaller("put", name + OBJECT_SUFFIX, encoded.data, replace=replace)
+        return bool(self.connection.call_briefly(put))
 
     def _read_record(self, name: str) -> bytes | None:
         try:
-            return self._read(lambda remote: self._get(remote, name))
+            return self.held_records.pop(name, None) or self._read(lambda remote: remote.get(name))
         except DamagedError:
             return None
 
-    def _touch(self, name: str) -> None:
+    def _touch(self, names: list[str]) -> None:
         if self.may_write() and self.connection.call(lambda remote: remote.expires):
-            self._write(lambda remote: remote.touch([name]))
+            self._write(lambda remote: remote.touch(names))
 
     def _read(self, action: Callable[[Any], _Value]) -> _Value | None:
         try:

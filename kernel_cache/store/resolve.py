@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from kernel_cache.errors import ArgumentError, KernelCacheError, suggestion
 from kernel_cache.pack.files import DISK, DISK_ELSEWHERE, read_start
@@ -18,7 +17,7 @@ from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.entries import fetch_entry
 from kernel_cache.store.remotes.remote import ListableRemote
 from kernel_cache.store.settings import Settings
-from kernel_cache.store.trees.open import open_tree, path_on_disk, split_archive
+from kernel_cache.store.trees.open import is_image, open_tree, path_on_disk, split_archive
 from kernel_cache.store.trees.tree import Tree
 
 
@@ -34,6 +33,8 @@ def is_a_path(word: str) -> bool:
 
 
 def refuse_url(path: str) -> None:
+    if is_image(path):
+        raise ArgumentError("that is an image, where a path is needed; 'kcache import' fetches one")
     if re.match(r"[a-z][a-z0-9+]*://", path):
         raise ArgumentError("that is a URL, where a path is needed; a remote is given by --remote")
 
@@ -98,13 +99,13 @@ def find_pack(settings: Settings, target: str, note: Callable[[str], object]) ->
 def find_remote_pack(connections: Sequence[Connection], target: str, note: Callable[[str], object]) -> KernelPack:
     """Like `find_pack`, on the first remote that has the entry. Of several builds, it takes the latest."""
     for connection in connections:
-        if found := connection.call(partial(fetch_entry, name=check_name(target))):
+        if found := fetch_entry(connection, check_name(target)):
             return found
     catalogs = [RemoteCatalog(each) for each in connections if issubclass(each.kind, ListableRemote)]
     named = Choice([target], 0, is_narrow=True).named_in(catalogs) if catalogs else []
     for catalog, names in zip(catalogs, named, strict=True):
         latest = max(catalog.summaries(names, with_requests=False), key=lambda each: each.used_at or 0, default=None)
-        if latest and (found := catalog.connection.call(partial(fetch_entry, name=latest.name))):
+        if latest and (found := fetch_entry(catalog.connection, latest.name)):
             if len(names) > 1:
                 note(f"{target} has {len(names)} builds; taking the latest, {latest.name}")
             return found

@@ -11,6 +11,7 @@ from kernel_cache.store.local.eviction import limits_of
 from kernel_cache.store.local.inventory import list_cache, survey
 from kernel_cache.store.outcomes import TIERS
 from kernel_cache.store.settings import Settings
+from kernel_cache.store.sharing import CountedOnce
 
 _FAULTS = ("damaged", "other_key", "other_processor", "newer_format", "rejected", "unreadable", "untrusted")
 MISS_REASONS = ("absent", *_FAULTS, "uncacheable", "recache")
@@ -77,5 +78,6 @@ def _by_runtime(totals: Mapping[str, int]) -> dict[str, dict[str, float]]:
 
 
 def _contents(layer: TreeCatalog) -> dict[str, Any]:
-    sizes = [summary.total_size or 0 for summary in layer.summaries(layer.names(), with_requests=False)]
+    once, summaries = CountedOnce(), layer.summaries(layer.names(), with_requests=False)
+    sizes = [once.size_of_entry(each.total_size or 0, each.sha256, each.binary_size or 0) for each in summaries]
     return {"path": layer.label, "entries": len(sizes), "bytes": sum(sizes)}

@@ -394,7 +394,7 @@ class _Claim:
             pack = tiers.store(query, pack, replace=self._replace, build_ms=build_ms, is_reserved=True)
             self._is_stored = pack.path is not None
             if donor is not None and self._is_stored and tiers.is_writable:
-                tiers.local.directory.link_binary(donor.name, pack.name, pack)
+                tiers.counters.grow(-tiers.local.directory.link_binary(donor.name, pack.name, pack), 0)
         finally:
             self.end()
         tiers.evict(query.entry_name)

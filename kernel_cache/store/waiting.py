@@ -53,7 +53,7 @@ def wait_for(
         if len(holders) - mutex.successes_seen > _MOST_HOLDERS_AWAITED:
             break
         if _NAME_HOLDER_AFTER_SECONDS <= waited < timeout:
-            message = f"{mutex.name}: waiting up to {timeout:g} s for {who}, which is building it"
+            message = f"{mutex.name}: waiting up to {timeout:g} s for {who}, which is building or fetching it"
             trouble.warn_once(("waiting", mutex.name), message)
     else:
         late = f"{mutex.name}: {who} still holds its {mutex.kind} after {timeout:g} s (KCACHE_LOCK_TIMEOUT)"

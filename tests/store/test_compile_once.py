@@ -120,7 +120,7 @@ def test_stopped_holder_is_named_and_then_passed(root, warnings, monkeypatch):
         monkeypatch.setenv("KCACHE_LOCK_TIMEOUT", "30s")
         assert KernelCache(root, clock=JumpingClock()).get_or_build(KEY, make_pack).binary == b"binary"
         assert warnings() == [
-            f"kcache: {KEY.name}: waiting up to 30 s for {who}, which is building it",
+            f"kcache: {KEY.name}: waiting up to 30 s for {who}, which is building or fetching it",
             f"kcache: {KEY.name}: {who} still holds its lock after 30 s (KCACHE_LOCK_TIMEOUT); building it here",
         ]
         assert KernelCache(root).get_or_build(KEY, never_build)

@@ -83,10 +83,7 @@ def test_wrong_list_costs_nothing(site, text, warnings):
     with site.host() as other:
         other.insert("plain", tagged_pack(0))
         other.push()
-    site.put(
-        KEYS[1].name + ".kpack",
-        site.remote.get(KEYS[0].name + ".kpack").replace(KEYS[0].name.encode() + b".", KEYS[1].name.encode() + b"."),
-    )
+    site.rewrite(KEYS[1].name, KEYS[0].name.encode() + b".", KEYS[1].name.encode() + b".", KEYS[0].name)
     site.put(list_name(JOB), text)
     with fetched_ahead(site) as node:
         assert {path.stem for path in Path(node.path).glob("*.json")} <= {KEYS[0].name} and not warnings()

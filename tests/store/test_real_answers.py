@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import subprocess
 import threading
 import time
 from pathlib import Path
@@ -11,31 +10,14 @@ from pathlib import Path
 import pytest
 import redis
 
-from kernel_cache import KernelCache, KernelKey, RemoteError
-from kernel_cache.store.remotes.s3_listing import list_bucket
-from kernel_cache.store.remotes.url import RemoteUrl
+from kernel_cache import KernelCache, KernelKey
 
 from support.processes import eventually, tagged_pack
 from support.samples import make_pack
-from support.servers import KEY_ID, SECRET, Quiet, free_port, redis_server, web_server
+from support.servers import KEY_ID, SECRET, answering, free_port, redis_server, web_server
 
 KEYS = [KernelKey("k", {"n": number}) for number in range(150)]
 pytestmark = pytest.mark.usefixtures("dummy_keys")
-
-
-def answering(answer):
-    """A handler whose status, headers and body come from `answer(request)`."""
-
-    class Handler(Quiet):
-        def do_GET(self):
-            status, headers, body = answer(self)
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-    return Handler
 
 
 def file_of(request, missing=404):
@@ -111,10 +93,10 @@ def test_foreign_key_does_not_fail_a_listing(root, kcache):
 
 
 @pytest.mark.parametrize("site", ["s3"], indirect=True)
-def test_our_own_listing_of_a_bucket_agrees_with_obstores(site, s3_endpoint):
+def test_our_own_listing_of_a_bucket_agrees_with_obstores(site):
     for number in range(1003):  # more than a page
         site.remote.put(f"é +~/{number}", b"x", replace=True)
-    assert list_bucket(RemoteUrl(site.url), {"endpoint": s3_endpoint}, 30, "") == site.remote.list_objects()
+    assert site.remote.list_despite_foreign_key("") == site.remote.list_objects()
 
 
 @pytest.fixture
@@ -123,16 +105,18 @@ def server(need, tmp_path):
         yield f"redis://127.0.0.1:{port}", redis.Redis("127.0.0.1", port, protocol=2)
 
 
-def test_oversize_entry_is_named_and_stops_nothing(server, kcache, cache, tmp_path, warnings):
-    url, client = server
-    large = KernelKey("a", {})
-    for node in (cache, KernelCache(tmp_path / "job", remote=url + "?prefix=job")):
-        node.insert(large, make_pack(bytes(8 << 20)))
-        for key in KEYS:
-            node.insert(key, make_pack())
-    result = kcache("push", "--remote", url, status=1)
-    assert result.stdout.startswith("150 pushed") and large.name in result.stderr
-    assert len(client.keys("job:*")) == 150 and [large.name in warning for warning in warnings()] == [True]
+def test_server_that_takes_no_more_than_a_mebibyte_holds_larger_entries(server, kcache, cache, tmp_path):
+    url, _ = server
+    many = {f"part{number}": os.urandom(60_000) for number in range(40)}
+    packs = [make_pack(os.urandom(3 << 20)), make_pack(files=many)]
+    for node in (cache, KernelCache(tmp_path / "job", remote=url + "?prefix=job", strict=True)):
+        for key, pack in zip(KEYS, packs, strict=False):
+            node.insert(key, pack)
+    assert kcache("push", "--remote", url).stdout.startswith("2 pushed")
+    for prefix in ("kcache", "job"):
+        assert (
+            list(map(KernelCache(tmp_path / f"{prefix}2", remote=f"{url}?prefix={prefix}").search, KEYS[:2])) == packs
+        )
 
 
 def test_push_renews_the_expiry(server, kcache, cache):
@@ -165,28 +149,3 @@ def test_lease_is_renewed_with_no_transactions_and_a_failure_to_is_said(server, 
         reservation.store(make_pack())
     assert "the lease is not renewed" in warnings()[0]
     assert "1 already there" in kcache("push", "--remote", url).stdout
-
-
-def test_redis_cluster_is_refused_by_name(need, tmp_path, kcache, root):
-    def shard(name):
-        os.mkdir(tmp_path / name)
-        return redis_server(
-            need("redis-server"), tmp_path / name, "--cluster-enabled", "yes", "--cluster-port", buses[name]
-        )
-
-    buses = {"a": free_port(), "b": free_port()}
-    with shard("a") as (first, _), shard("b") as (second, _):
-
-        def tell(port, *words):
-            return subprocess.check_output(["redis-cli", "-p", str(port), "cluster", *map(str, words)], text=True)
-
-        tell(first, "addslotsrange", 0, 8000), tell(second, "addslotsrange", 8001, 16383)
-        tell(first, "meet", "127.0.0.1", second, buses["b"])
-        eventually(lambda: "cluster_state:ok" in tell(first, "info"))
-        url = f"redis://127.0.0.1:{first}"
-        for key in KEYS:
-            KernelCache(root).insert(key, make_pack())
-        for command in ("pull", "push", "ls"):
-            assert "is a Redis Cluster" in kcache(command, "--remote", url, status=1).stderr
-        with pytest.raises(RemoteError, match="is a Redis Cluster"):
-            list(map(KernelCache(tmp_path / "new", remote=url, strict=True).search, KEYS))

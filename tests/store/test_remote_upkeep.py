@@ -12,11 +12,10 @@ from kernel_cache import KernelCache, KernelKey, KernelPack, MissError
 from support.clocks import JumpingClock
 from support.processes import tag_of, tagged_pack
 from support.samples import FIXTURES, ascendc, files_in, make_pack, never_build, write_all, write_pair
-from support.servers import free_port, relay
-from support.sites import writable
+from support.servers import free_port
+from support.sites import on_a_server, writable
 
 KEY, OTHER = KernelKey("matmul", {"n": 1}), KernelKey("matmul", {"n": 2})
-on_a_server = pytest.mark.parametrize("site", ["redis", "s3"], indirect=True)
 
 
 @pytest.fixture
@@ -69,14 +68,14 @@ def test_a_kernel_is_listed_shown_verified_and_revoked(site, ask, kcache, monkey
 def test_damage_is_found_and_pruned_and_nothing_foreign_is_touched(site, ask):
     for key in (KEY, OTHER):
         site.seed(key, tagged_pack(1))
-    site.put(KEY.name + ".kpack", site.remote.get(KEY.name + ".kpack").replace(b"1" * 20, b"2" * 20))
+    site.rewrite(KEY.name, b"1" * 20, b"2" * 20)
     for name, data in {
         "cut.kpack": site.remote.get(OTHER.name + ".kpack")[:300],
         "empty.kpack": b"",
         "notes": b"x",
     }.items():
         site.put(name, data)
-    site.put("later.kpack", b"kcache pack 2\n")
+    site.put("later.kpack", b"kcache pack 3\n")
     assert {row["name"] for row in ask("ls", status=1) if row["problem"]} >= {"cut", "later"}
     report = ask("verify", status=1)
     assert (report["ok"], report["damaged"], report["newer"]) == (1, 3, 1)
@@ -87,7 +86,7 @@ def test_damage_is_found_and_pruned_and_nothing_foreign_is_touched(site, ask):
 @writable
 def test_prune_takes_the_oldest(site, ask, kcache):
     site.seed(KEY, make_pack(), clock=JumpingClock(-3600))
-    time.sleep(1.1 if site.url.startswith("s3") else 0.02)  # S3 keeps whole seconds
+    time.sleep(1.1 if site.url.startswith(("s3", "az")) else 0.02)  # these keep whole seconds
     site.seed(OTHER, make_pack())
     assert "give a rule" in kcache("prune", "--remote", site.url, status=2).stderr
     assert ask("prune", "--max-age", "2h")["removed"] == []
@@ -110,11 +109,10 @@ def test_listing_and_pushing_again_download_no_binary(site, kcache, cache, tmp_p
         cache.insert(KernelKey("k", {"n": number}), pack)
     kcache("add", write_pair(tmp_path / "meta", "mul", metadata=ascendc("mul")))
     kcache("push", "--remote", site.url)
-    port = re.search(r"127.0.0.1:(\d+)", site.url)
-    with relay(int(port[1])) as network:
+    with site.behind() as network:
 
         def run(*words):
-            return kcache(*words, "--remote", site.url.replace(port[0], f"127.0.0.1:{network.port}")).stdout
+            return kcache(*words, "--remote", network.url).stdout
 
         assert run("ls").count("MiB") == 8 and "mul" in run("ls", "--dtype", "float16")
         assert json.loads(run("stats", "--json"))["entries"] == 9

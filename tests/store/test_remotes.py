@@ -1,4 +1,4 @@
-"""One suite for every remote: a real redis-server, a real MinIO, a folder, and a static host over TLS."""
+"""One suite for every remote: each that conftest.py starts."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from kernel_cache.store.outages import PAUSE_SECONDS
 from support.clocks import JumpingClock
 from support.processes import FORK, PATIENCE, Child, tagged_pack, together
 from support.samples import FIXTURES, make_pack, never_build
-from support.servers import KEY_ID, SECRET, Quiet, free_port, redis_server, web_server
+from support.servers import AZURE_ACCOUNT, AZURE_KEY, KEY_ID, SECRET, Quiet, free_port, redis_server, web_server
 from support.sites import PASSWORD, Site, writable
 
 KEY, OTHER = KernelKey("matmul", {"n": 1}), KernelKey("matmul", {"n": 2})
@@ -40,18 +40,19 @@ def test_hit_is_verified_and_kept(site):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda own, other: own.replace(b"1" * 20, b"2" * 20),
-        lambda own, other: own[:-9],
-        lambda own, other: own.replace(b'"fields"', b'"fieldz"'),
-        lambda own, other: b"<html>Please log in</html>",
-        lambda own, other: other,
-        lambda own, other: other.replace(OTHER.name.encode() + b".", KEY.name.encode() + b"."),
+        lambda site, own: site.rewrite(KEY.name, b"1" * 20, b"2" * 20),
+        lambda site, own: site.rewrite(KEY.name, b'"fields"', b'"fieldz"'),
+        lambda site, own: site.rewrite(KEY.name, OTHER.name.encode() + b".", KEY.name.encode() + b".", OTHER.name),
+        lambda site, own: site.put(KEY.name + ".kpack", site.remote.get(OTHER.name + ".kpack")),
+        lambda site, own: site.put(KEY.name + ".kpack", own[:-9]),
+        lambda site, own: site.put(KEY.name + ".kpack", b"<html>Please log in</html>"),
+        lambda site, own: site.put(KEY.name + ".kpack", b""),
     ],
 )
 def test_wrong_or_damaged_object_costs_one_warning_and_is_replaced(site, warnings, change):
     site.seed(KEY, tagged_pack(1))
     site.seed(OTHER, tagged_pack(3))
-    site.put(KEY.name + ".kpack", change(*site.remote.get_many([KEY.name + ".kpack", OTHER.name + ".kpack"])))
+    change(site, site.remote.get(KEY.name + ".kpack"))
     assert site.host().get_or_build(KEY, lambda: tagged_pack(4)) == tagged_pack(4)
     assert len(warnings()) == 1
     assert site.host().search(KEY) == (tagged_pack(4) if site.url == site.write_url else None)
@@ -154,7 +155,7 @@ def test_redis_expiry_is_put_off_by_a_hit_and_tls_is_checked(need, tmp_path, cer
     with redis_server(need("redis-server"), tmp_path, certificate=certificate) as (port, _):
         site = Site(tmp_path, f"rediss://127.0.0.1:{port}?expire=1h&ssl_ca_certs={certificate}")
         site.seed(KEY, make_pack())
-        client, name = site.remote._client, f"kcache:{KEY.name}.kpack"
+        client, name = site.remote._client._server, f"kcache:{KEY.name}.kpack"
         assert 3500 < client.ttl(name) <= 3600
         client.expire(name, 100)
         assert site.host().search(KEY) and client.ttl(name) > 3500
@@ -188,9 +189,10 @@ class Trickling(Quiet):
     params=[
         *("redis down", "s3 down", "http down", "redis stopped", "redis refusing", "s3 refusing", "redis full"),
         *("no bucket", "trickling", "not redis", "unknown certificate"),
+        *("gs down", "gs refusing", "no gs bucket", "az down", "az refusing", "no container", "cluster refusing"),
     ]
 )
-def broken(request, need, tmp_path):
+def broken(request, need, tmp_path, dummy_keys, monkeypatch):
     """A URL with a secret in it, and what the warning must say."""
     kind, nowhere, fixture = request.param, f"127.0.0.1:{free_port()}", request.getfixturevalue
     if kind in ("redis stopped", "redis full"):
@@ -211,7 +213,19 @@ def broken(request, need, tmp_path):
             )
             yield url, {"trickling": "no answer within", "not redis": ""}.get(kind, "CERTIFICATE_VERIFY_FAILED")
     else:
+        if kind == "gs refusing":
+            monkeypatch.setenv("GOOGLE_BEARER_TOKEN", PASSWORD)
         yield {
+            "gs down": lambda: (f"gs://kernels?endpoint=http://{nowhere}", "Connection refused"),
+            "gs refusing": lambda: (f"gs://kernels?endpoint={fixture('gs_endpoint')}", "AuthenticationRequired"),
+            "no gs bucket": lambda: (f"gs://absent?endpoint={fixture('gs_endpoint')}", "no such bucket"),
+            "az down": lambda: (f"az://kernels?endpoint=http://{nowhere}", "Connection refused"),
+            "az refusing": lambda: (
+                f"az://{AZURE_ACCOUNT}:d3Jvbmcta2V5@kernels?endpoint={fixture('az_endpoint')}",
+                "Authoriz",
+            ),
+            "no container": lambda: (f"az://absent?endpoint={fixture('az_endpoint')}", "no such bucket or container"),
+            "cluster refusing": lambda: (f"redis://:{PASSWORD}x@127.0.0.1:{fixture('cluster_ports')[0]}", "password"),
             "redis down": lambda: (f"redis://:{PASSWORD}@{nowhere}", "Connection refused"),
             "s3 down": lambda: (f"s3://{KEY_ID}:{PASSWORD}@kernels?endpoint=http://{nowhere}", "Connection refused"),
             "http down": lambda: (f"http://{nowhere}/kernels?signature={PASSWORD}", "Connection refused"),
@@ -236,7 +250,9 @@ def test_broken_remote_costs_one_call_and_one_warning_and_shows_no_secret(broken
     shown = [warning, *traceback.format_exception(raised.value), kcache("config", "--json").output]
     shown += [kcache("doctor", status=int(cause != "maxmemory")).output]
     shown += [path.read_text(errors="replace") for path in root.rglob("*") if path.is_file()]
-    assert not [text for text in shown for secret in (PASSWORD, SECRET, KEY_ID) if secret in text]
+    assert not [
+        text for text in shown for secret in (PASSWORD, SECRET, KEY_ID, AZURE_KEY, "d3Jvbmcta2V5") if secret in text
+    ]
 
 
 @pytest.mark.parametrize("site", ["redis"], indirect=True)
@@ -257,6 +273,10 @@ def test_remote_is_tried_again_after_the_pause(site):
         ("https://host/?signature=hunter\x01", "has a space or a control character"),
         ("hunter@host:6379", "must start with redis://"),
         ("redis://host/hunter", "is a database's number"),
+        ("redis://:hunter@host?password_file=/secret", "both a password and a password_file"),
+        ("redis://host?password_file=hunter", "needs an absolute path"),
+        ("gs://me:hunter@bucket", "takes no password"),
+        ("oci://me:hunter@host/kernels", "names an image, which is no remote"),
         ("redis://:hunter@host?expiry=1h", "unknown option; did you mean 'expire'"),
     ],
 )

@@ -1,25 +1,34 @@
 """Real servers for the remote tests, each on loopback with a port of its own."""
 
 import asyncio
+import base64
 import functools
 import http.server
+import json
+import math
 import os
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret-key"
+AZURE_ACCOUNT, AZURE_KEY = "dummyaccount", base64.b64encode(SECRET.encode()).decode()
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def listening(port):
+    return lambda: socket.create_connection(("127.0.0.1", port)).close()
 
 
 @contextmanager
@@ -48,8 +57,69 @@ def redis_server(program, folder, *options, certificate=None):
         ports = ["--port", 0, "--tls-port", port, "--tls-auth-clients", "no"]
         ports += ["--tls-cert-file", certificate, "--tls-key-file", certificate]
     command = [program, "--bind", "127.0.0.1", *ports, "--save", "", "--dir", folder, *options]
-    with running(command, lambda: socket.create_connection(("127.0.0.1", port)).close()) as process:
+    with running(command, listening(port)) as process:
         yield port, process
+
+
+@contextmanager
+def redis_cluster(program, folder, password):
+    """Three servers that share the keys between them. Yields their ports."""
+    import redis
+
+    with ExitStack() as servers:
+        ports, buses = [], []
+        for number in range(3):
+            os.mkdir(folder / str(number))
+            buses.append(free_port())
+            options = ("--cluster-enabled", "yes", "--cluster-port", buses[-1], "--requirepass", password)
+            ports.append(servers.enter_context(redis_server(program, folder / str(number), *options))[0])
+        clients = [servers.enter_context(redis.Redis("127.0.0.1", port, password=password)) for port in ports]
+        for client, slots in zip(clients, [(0, 5000), (5001, 11000), (11001, 16383)], strict=True):
+            client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            client.execute_command("CLUSTER", "MEET", "127.0.0.1", ports[0], buses[0])
+        deadline = time.monotonic() + 60
+        while any(client.execute_command("CLUSTER INFO")["cluster_state"] != "ok" for client in clients):
+            assert time.monotonic() < deadline, "the cluster did not form"
+            time.sleep(0.1)
+        yield ports
+
+
+@contextmanager
+def azurite_server(program, folder):
+    """Yields its endpoint. It has one container, `kernels`."""
+    from azure.storage.blob import ContainerClient
+
+    port = free_port()
+    command = [program, "--blobHost", "127.0.0.1", "--blobPort", port, "--inMemoryPersistence", "--silent"]
+    command += ["--skipApiVersionCheck", "--disableTelemetry"]
+    variables = {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}", "PATH": os.environ["PATH"], "HOME": str(folder)}
+    with running(command, listening(port), env=variables, cwd=folder):
+        endpoint = f"http://127.0.0.1:{port}/{AZURE_ACCOUNT}"
+        keys = {"account_name": AZURE_ACCOUNT, "account_key": AZURE_KEY}
+        with ContainerClient(endpoint, "kernels", keys, use_env_settings=False) as container:
+            container.create_container()
+        yield endpoint
+
+
+@contextmanager
+def gcs_double():
+    """Yields its endpoint. It takes the bearer token SECRET."""
+    port = free_port()
+    with running([sys.executable, "-I", os.path.dirname(__file__) + "/gcs_double.py", port, SECRET], listening(port)):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def registry_server(program, folder, certificate=None, **more):
+    """Yields its host and port. `more` has further sections of its settings."""
+    port = free_port()
+    http = {"addr": f"127.0.0.1:{port}"}
+    if certificate:
+        http["tls"] = {"certificate": str(certificate), "key": str(certificate)}
+    settings = {"version": "0.1", "http": http, "storage": {"filesystem": {"rootdirectory": f"{folder}/images"}}}
+    (folder / "registry.yml").write_text(json.dumps(settings | more))
+    with running([program, "serve", folder / "registry.yml"], listening(port)):
+        yield http["addr"]
 
 
 @contextmanager
@@ -87,6 +157,24 @@ def web_server(folder, certificate=None, handler=Quiet):
             server.shutdown()
 
 
+def answering(answer):
+    """A handler whose status, headers and body come from `answer(request)`. The request has its `body`."""
+
+    class Handler(Quiet):
+        def do_GET(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = answer(self)
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
+    return Handler
+
+
 def make_certificate(openssl, folder):
     """One file with a self-signed certificate for 127.0.0.1, and its key."""
     subject = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
@@ -97,15 +185,31 @@ def make_certificate(openssl, folder):
 
 
 @contextmanager
-def relay(port, round_trip=0.0):
-    """Stands in front of a server on loopback, as a network would. Yields its `port`, and the bytes `downloaded`."""
-    state = SimpleNamespace(port=None, downloaded=0)
+def relay(port, round_trip=0.0, bytes_per_second=math.inf):
+    """Stands in front of a server on loopback, as a network would. Its connections share one wire each way.
+
+    Yields its `port`, and the bytes `downloaded` and `uploaded`. Once their sum passes `cut_at`, that connection is
+    closed; with `stays_cut`, so is every other. Once it passes `silent_at`, nothing more is passed on.
+    """
+    state = SimpleNamespace(port=None, downloaded=0, uploaded=0, cut_at=math.inf, stays_cut=False, silent_at=math.inf)
+    free_at = {True: 0.0, False: 0.0}
 
     async def pass_on(reader, writer, is_download):
         loop = asyncio.get_running_loop()
         with suppress(OSError):
-            while data := await reader.read(1 << 20):
-                state.downloaded += len(data) * is_download
+            while data := await reader.read(1 << 16):
+                if state.downloaded + state.uploaded > state.cut_at:
+                    state.cut_at = state.cut_at if state.stays_cut else math.inf
+                    break
+                if state.downloaded + state.uploaded > state.silent_at:
+                    continue
+                if is_download:
+                    state.downloaded += len(data)
+                else:
+                    state.uploaded += len(data)
+                # A sleep that lasts too long is made up for, so that the wire keeps its speed.
+                free_at[is_download] = max(free_at[is_download], loop.time() - 0.01) + len(data) / bytes_per_second
+                await asyncio.sleep(free_at[is_download] - loop.time())
                 loop.call_later(round_trip / 2, writer.write, data)
         loop.call_later(round_trip / 2, writer.close)
 

@@ -2,16 +2,24 @@
 
 import itertools
 import os
+import re
+from contextlib import contextmanager
 
 import pytest
 
 from kernel_cache import KernelCache
+from kernel_cache.store.formats.kpack import decode_object, encode_object
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.url import RemoteUrl
 
+from support.servers import relay
+
 PASSWORD = "pass-w0rd"
 numbers = itertools.count()
-writable = pytest.mark.parametrize("site", ["redis", "s3", "file"], indirect=True)
+WRITABLE = ["redis", "cluster", "s3", "gs", "az", "file"]
+writable = pytest.mark.parametrize("site", WRITABLE, indirect=True)
+# Those that a relay can stand in front of. A cluster tells its clients where its servers are.
+on_a_server = pytest.mark.parametrize("site", ["redis", "s3", "gs", "az"], indirect=True)
 
 
 class Site:
@@ -32,6 +40,24 @@ class Site:
     def put(self, name, data):
         self.remote.put(name, data, replace=True)
         self.mirror()
+
+    def rewrite(self, name, old, new, source=None):
+        """Store the entry `source`, or `name`, as `name`, with some bytes of its files or their paths replaced."""
+        files = decode_object(name, self.remote.get((source or name) + ".kpack")).files
+        changed = [(path.encode().replace(old, new).decode(), data.replace(old, new)) for path, data in files.items()]
+        changed.sort(key=lambda file: (not file[0].endswith(".json"), file[0].count("/"), file[0].endswith(".info")))
+        self.put(name + ".kpack", encode_object(changed).data)
+
+    def pieces(self):
+        return {name: stored.size for name, stored in self.remote.list_objects().items() if name.endswith(".piece")}
+
+    @contextmanager
+    def behind(self, **link):
+        """Yield a relay in front of the server, with the remote's `url` through it."""
+        port = re.search(r"127.0.0.1:(\d+)", self.url)
+        with relay(int(port[1]), **link) as network:
+            network.url = self.url.replace(port[0], f"127.0.0.1:{network.port}")
+            yield network
 
     def mirror(self):
         for name in self.remote.list_objects() if self.url != self.write_url else ():

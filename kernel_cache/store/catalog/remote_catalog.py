@@ -1,6 +1,6 @@
 """The catalog of a remote. Listing it reads the start of each object."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -15,6 +15,7 @@ from kernel_cache.store.key import label_of
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.in_flight import in_flight
 from kernel_cache.store.remotes.remote import Remote, StoredObject
+from kernel_cache.store.sharing import CountedOnce
 
 _Found = Outline | KernelCacheError | None
 
@@ -26,6 +27,8 @@ class RemoteCatalog:
         self.connection = connection
         prefix = connection.url.options.get("prefix")  # which tells two remotes on one Redis apart
         self.label = f"{connection.url}{f'?prefix={prefix}' if prefix else ''}"
+        self._pieces: dict[str, list[str]] = {}  # of each entry whose outline has been read
+        self._of_later_format: set[str] = set()
 
     @cached_property
     def objects(self) -> dict[str, StoredObject]:
@@ -39,8 +42,25 @@ class RemoteCatalog:
     def names(self) -> list[str]:
         return self._own_names
 
-    def size(self, name: str) -> int:
+    def object_size(self, name: str) -> int:
         return self.objects[name + OBJECT_SUFFIX].size
+
+    def size(self, name: str, once: CountedOnce | None = None) -> int:
+        """Return the bytes that an entry takes here, without any piece that `once` has counted for another."""
+        once = once or CountedOnce()
+        return self.object_size(name) + sum(once.size(each, self.objects[each].size) for each in self.pieces_of([name]))
+
+    def pieces_of(self, names: Collection[str]) -> set[str]:
+        """Return those of these entries' pieces that are here."""
+        if unread := [name for name in names if name not in self._pieces]:
+            for _ in self._outlines(unread, False):
+                pass
+        return {piece for name in names for piece in self._pieces[name] if piece in self.objects}
+
+    def may_hide_pieces(self) -> bool:
+        """Whether an entry has a later format, so that it is not known which pieces it uses."""
+        self.pieces_of(self.names())
+        return bool(self._of_later_format)
 
     def stored_at(self, name: str) -> float:
         return self.objects[name + OBJECT_SUFFIX].stored_at or 0.0
@@ -83,18 +103,26 @@ class RemoteCatalog:
 
     def _outlines(self, names: Iterable[str], with_requests: bool) -> Iterator[tuple[str, _Found]]:
         self.objects  # noqa: B018 (listed here, and not by each thread)
-        return in_flight(self.connection, ((name, 0) for name in names), partial(self._read_outlines, with_requests))
+        read = partial(self._read_outlines, with_requests)
+        for name, found in in_flight(self.connection, ((name, 0) for name in names), read):
+            files = found.large_files.values() if isinstance(found, Outline) else ()
+            self._pieces[name] = [piece.name for file in files for piece in file.pieces()]
+            if isinstance(found, NewerFormatError):
+                self._of_later_format.add(name)
+            yield name, found
 
     def _read_outlines(self, with_requests: bool, remote: Remote, names: Sequence[str]) -> list[_Found]:
         """Each round trip takes the next range of every object that still needs one."""
         readers = {
-            name: read_outline(f"{self.label}/{name}{OBJECT_SUFFIX}", self.size(name), with_requests=with_requests)
+            name: read_outline(
+                f"{self.label}/{name}{OBJECT_SUFFIX}", self.object_size(name), with_requests=with_requests
+            )
             for name in names
         }
         wanted = {name: next(reader) for name, reader in readers.items()}
         found: dict[str, _Found] = {}
         while wanted:
-            ranges = [(name + OBJECT_SUFFIX, *span) for name, span in wanted.items() if self.size(name)]
+            ranges = [(name + OBJECT_SUFFIX, *span) for name, span in wanted.items() if self.object_size(name)]
             answers = dict(zip((each[0] for each in ranges), remote.get_ranges(ranges), strict=True))
             asked, wanted = wanted, {}
             for name in asked:

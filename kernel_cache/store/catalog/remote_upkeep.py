@@ -11,13 +11,16 @@ from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.catalog.remote_catalog import RemoteCatalog
 from kernel_cache.store.formats.deps import Record, entry_name
 from kernel_cache.store.formats.job_list import JOB_SUFFIX, LIST_START, job_of
-from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, check_info
+from kernel_cache.store.formats.kpack import OBJECT_SUFFIX
+from kernel_cache.store.formats.pieces import PIECE_HEADER_BYTES, is_piece, uploaded_at
+from kernel_cache.store.formats.portable import check_info
 from kernel_cache.store.key import label_of
 from kernel_cache.store.local.prune import Pruned, PruneRules
 from kernel_cache.store.put import key_of
 from kernel_cache.store.remotes.entries import fetch_entries
 from kernel_cache.store.remotes.in_flight import call_for_all, in_flight
 from kernel_cache.store.remotes.remote import DRAFT_SUFFIX, LEASE_SUFFIX
+from kernel_cache.store.sharing import CountedOnce
 from kernel_cache.store.trees.scan import Status, Verdict
 
 if TYPE_CHECKING:
@@ -34,15 +37,15 @@ def remote_stats(catalogs: Sequence[RemoteCatalog]) -> dict[str, Any]:
     return {
         "remote": " ".join(catalog.label for catalog in catalogs),
         "entries": len(summaries),
-        "bytes": sum(each.total_size or 0 for each in summaries),
+        "bytes": sum(sum(_sizes(catalog, catalog.names()).values()) for catalog in catalogs),
         "runtimes": dict(runtimes.most_common()),
         "jobs": sorted({job_of(name) for catalog in catalogs for name in _job_lists(catalog)}),
     }
 
 
 def judge_remote(catalog: RemoteCatalog, names: Iterable[str], trust: "Trust | None") -> Iterator[Verdict]:
-    """Download and verify each entry, as a job would."""
-    for name, found in in_flight(catalog.connection, ((name, catalog.size(name)) for name in names), fetch_entries):
+    """Download and verify each entry, as a job would. Those with large files come last."""
+    for name, found in fetch_entries(catalog.connection, ((name, catalog.object_size(name)) for name in names)):
         try:
             if isinstance(found, KernelCacheError):
                 raise found
@@ -55,8 +58,8 @@ def judge_remote(catalog: RemoteCatalog, names: Iterable[str], trust: "Trust | N
 
 
 def remove_from_remote(catalog: RemoteCatalog, names: Sequence[str]) -> None:
-    """Delete entries, and then the dependency records that led only to them."""
-    _delete(catalog, [name + OBJECT_SUFFIX for name in names])
+    """Delete entries, and then the pieces and the dependency records that only they had."""
+    _delete(catalog, [name + OBJECT_SUFFIX for name in names], _pieces_of_only(catalog, names))
     _remove_dead_records(catalog, catalog.records(names), set(names))
 
 
@@ -70,12 +73,38 @@ def prune_remote(catalog: RemoteCatalog, rules: PruneRules, now: float) -> Prune
     for entry in entries:
         is_due = entry.name in damaged or _is_older(entry.used_at, rules.max_age, now)
         (due if is_due else kept).append(entry.name)
-    removed = due + rules.trim(kept, catalog.size)
+    # A shared piece counts as its newest entry's, since it stays until that one goes.
+    removed = due + rules.trim(kept, _sizes(catalog, reversed(kept)).__getitem__)
+    objects, pieces = [name + OBJECT_SUFFIX for name in removed], _pieces_of_only(catalog, removed)
+    if rules.among is None:
+        pieces += _abandoned_pieces(catalog, now)
     if not rules.dry_run:
-        _delete(catalog, [name + OBJECT_SUFFIX for name in removed])
+        _delete(catalog, objects, pieces)
         _remove_dead_records(catalog, catalog.records(), set(removed))
         _delete(catalog, _leftovers(catalog, rules.max_age if rules.among is None else inf, now))
-    return Pruned(removed, sum(map(catalog.size, removed)))
+    return Pruned(removed, sum(catalog.objects[name].size for name in objects + pieces))
+
+
+def _sizes(catalog: RemoteCatalog, names: Iterable[str]) -> dict[str, int]:
+    """Return the bytes that each entry takes, where a piece counts only for the first that has it."""
+    once = CountedOnce()
+    return {name: catalog.size(name, once) for name in names}
+
+
+def _pieces_of_only(catalog: RemoteCatalog, names: Sequence[str]) -> list[str]:
+    pieces = catalog.pieces_of(names)
+    if pieces:  # only then is every other entry's outline read
+        pieces -= catalog.pieces_of(set(catalog.names()).difference(names))
+    return list(pieces)
+
+
+def _abandoned_pieces(catalog: RemoteCatalog, now: float) -> list[str]:
+    """Return the pieces of replaced entries and of failed uploads. A new one may belong to an upload under way."""
+    pieces = set(filter(is_piece, catalog.objects))
+    if not pieces or catalog.may_hide_pieces():
+        return []
+    starts = _starts(catalog, pieces - catalog.pieces_of(catalog.names()), PIECE_HEADER_BYTES)
+    return [name for name, start in starts if _is_older(uploaded_at(start), _LEFTOVER_SECONDS, now)]
 
 
 def _check(name: str, pack: KernelPack, trust: "Trust | None") -> None:
@@ -105,14 +134,20 @@ def _remove_dead_records(catalog: RemoteCatalog, records: Iterable[Record], gone
 def _job_lists(catalog: RemoteCatalog) -> list[str]:
     """Others name files so too, as Slurm's users do their scripts, so each is known by its first bytes."""
     names = [name for name in catalog.objects if name.endswith(JOB_SUFFIX) and not {"/", ":"} & set(name)]
-    ranges = (((name, 0, len(LIST_START)), 0) for name in names if catalog.objects[name].size)
-    starts = in_flight(catalog.connection, ranges, lambda remote, batch: remote.get_ranges(batch))
-    return [name for (name, _, _), start in starts if start == LIST_START]
+    return [name for name, start in _starts(catalog, names, len(LIST_START)) if start == LIST_START]
+
+
+def _starts(catalog: RemoteCatalog, names: Iterable[str], size: int) -> Iterator[tuple[str, bytes | None]]:
+    ranges = (((name, 0, size), 0) for name in names if catalog.objects[name].size)
+    for (name, _, _), start in in_flight(catalog.connection, ranges, lambda remote, batch: remote.get_ranges(batch)):
+        yield name, start
 
 
 def _is_older(moment: float | None, age: float, now: float) -> bool:
     return moment is not None and now - moment >= age
 
 
-def _delete(catalog: RemoteCatalog, objects: Sequence[str]) -> None:
-    call_for_all(catalog.connection, objects, lambda remote, batch: remote.delete(batch))
+def _delete(catalog: RemoteCatalog, *groups: Sequence[str]) -> None:
+    """Delete one group of objects after another, so that an interruption leaves no entry without its pieces."""
+    for objects in groups:
+        call_for_all(catalog.connection, objects, lambda remote, batch: remote.delete(batch))

@@ -6,8 +6,11 @@ list cannot cause a wrong hit. Nor can it cause an eviction: what the directory 
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from kernel_cache.errors import DamagedError, KernelCacheError
@@ -17,19 +20,21 @@ from kernel_cache.store.counters import Counters
 from kernel_cache.store.fetch_ahead.use_writer import read_list
 from kernel_cache.store.formats.deps import parse_record
 from kernel_cache.store.formats.job_list import Use, list_name
-from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, check_info
+from kernel_cache.store.formats.kpack import OBJECT_SUFFIX
+from kernel_cache.store.formats.portable import check_info
 from kernel_cache.store.local.locks import EntryLock
 from kernel_cache.store.local_store import LocalStore
 from kernel_cache.store.lookup import Lookup
 from kernel_cache.store.put import Put, key_of
 from kernel_cache.store.remote_chain import RemoteChain
 from kernel_cache.store.remote_store import RemoteStore
-from kernel_cache.store.remotes.entries import entry_of
+from kernel_cache.store.remotes.connection import Connection
+from kernel_cache.store.remotes.entries import MOST_WAITING_BYTES, Download, completed, get_objects
 from kernel_cache.store.remotes.in_flight import call_for_all, in_flight
 from kernel_cache.store.trees.tree import Tree
 
 _MOST_BYTES_IN_MEMORY = 256 << 20
-_LOCK_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 class Fetcher:
@@ -46,6 +51,8 @@ class Fetcher:
         self._pid = os.getpid()
         self._memory_left = _MOST_BYTES_IN_MEMORY
         self._coming: set[str] = set()  # the names of the entries and records that have been asked for
+        self._awaited: list[str] = []  # those of them that the job is waiting for
+        self._left_to_the_job: set[str] = set()  # what the job wanted before it was coming, and so asks for itself
         self._changed = threading.Condition()  # held while an entry is stored
         self._stopped = threading.Event()
         self._when_ended: list[Callable[[], object]] = []
@@ -57,13 +64,21 @@ class Fetcher:
             threading.Thread(target=self._run, name="kcache-fetch-ahead", daemon=True).start()
 
     def wait_for(self, name: str, timeout: float) -> bool:
-        """If this entry or base key is on its way, wait for it and return True. Asking again would be no quicker."""
-        if name not in self._coming or self._pid != os.getpid():
+        """Wait while this entry or base key is on its way and makes progress. Return whether it may have arrived."""
+        if self._pid != os.getpid() or self._stopped.is_set():
             return False
         with self._changed:
-            if not self._changed.wait_for(lambda: name not in self._coming, timeout):
-                self._stop()
-        return True
+            self._awaited.append(name)
+            try:
+                since = time.monotonic()
+                while not self._changed.wait_for(lambda: name not in self._coming, timeout):
+                    if all(store.connection.progressed_at <= since for store in self._remotes.stores):
+                        self._stop()
+                    since = time.monotonic()
+            finally:
+                self._awaited.remove(name)
+            self._left_to_the_job.add(name)
+        return True  # even if it was not coming, since it may have arrived while this waited for the condition
 
     def when_ended(self, action: Callable[[], object]) -> None:
         with self._changed:
@@ -93,6 +108,9 @@ class Fetcher:
                     for store in lists:
                         with suppress(KernelCacheError):  # the job's own requests will say what is wrong
                             uses = self._fetch_from(store, uses)
+                        with self._changed:
+                            self._coming.clear()
+                            self._changed.notify_all()
         except (OSError, RuntimeError) as error:
             logger().debug("kcache: fetching ahead has stopped: %s", error)
         finally:
@@ -111,63 +129,129 @@ class Fetcher:
         held = ExitStack()
         if self._local is not None:
             lock = held.enter_context(EntryLock(self._local.directory, f".{self._list_name}"))
-            while not lock.try_acquire() and not self._stopped.wait(_LOCK_POLL_SECONDS):
+            while not lock.try_acquire() and not self._stopped.wait(_POLL_SECONDS):
                 pass
         return held
 
     def _fetch_from(self, store: RemoteStore, uses: list[Use]) -> list[Use]:
-        """Return the uses that this remote had nothing for."""
-        missing, found = [], []
-        for use, (data, record) in in_flight(store.connection, self._asked(uses), _get_objects):
-            with self._changed:
-                if data and not self._stopped.is_set() and self._keep(store, use, data, record):
-                    found += [use.entry + OBJECT_SUFFIX, *([use.record] if use.record else [])]
-                else:
-                    missing.append(use)
-                self._coming -= _names_of(use)
-                self._changed.notify_all()
-        if store.may_write() and store.connection.call(lambda remote: remote.expires):
-            call_for_all(store.connection, found, lambda remote, names: remote.touch(names))
-        return missing
+        """Return the uses that this remote had nothing for. Entries with large files come after the small ones."""
+        connection, kept = store.connection, dict[str, list[str]]()
+        waiting: dict[Download, tuple[Use, bytes | None]] = {}
+        waiting_bytes = 0
+        get = partial(_get_objects, connection)
+        for use, (data, record) in in_flight(connection, self._asked(store, uses), get, is_for_a_job=True):
+            download = None
+            with suppress(KernelCacheError):
+                download = Download(connection.url, use.entry, data) if data else None
+            if download is not None and download.large_files:
+                waiting[download] = (use, record)
+                waiting_bytes += download.size
+                download = None  # until its turn comes, a job that needs it is quicker to ask for it
+            self._arrive(store, use, download, record, kept)
+            if waiting_bytes > MOST_WAITING_BYTES:
+                self._fetch_large_files(store, waiting, kept)
+                waiting, waiting_bytes = {}, 0
+        self._fetch_large_files(store, waiting, kept)
+        if store.may_write() and connection.call(lambda remote: remote.expires):
+            call_for_all(connection, chain(*kept.values()), lambda remote, names: remote.touch(names))
+        return [use for use in uses if use.entry not in kept]
 
-    def _asked(self, uses: list[Use]) -> Iterator[tuple[Use, int]]:
+    def _fetch_large_files(
+        self, store: RemoteStore, waiting: dict[Download, tuple[Use, bytes | None]], kept: dict[str, list[str]]
+    ) -> None:
+        """Each entry is fetched under the lock for building it, so that the host's other processes wait for it."""
+        locks: dict[Download, EntryLock] = {}
+
+        def may_start(download: Download) -> bool:
+            use = waiting[download][0]
+            self._give_way(store)
+            if self._local is not None:
+                name = use.record.removesuffix(RECORD_SUFFIX) if use.record else use.entry
+                locks[download] = EntryLock(self._local.directory, name, for_build=True, is_plain=True)
+            if (download not in locks or locks[download].try_acquire()) and self._take_on(use):
+                return True
+            release(download)
+            return False
+
+        def release(download: Download) -> None:
+            if lock := locks.pop(download, None):
+                lock.release()
+
+        steering: dict[str, Any] = {"may_start": may_start, "before_each_piece": partial(self._give_way, store)}
+        try:
+            for download in completed(
+                store.connection, list(waiting), store.find_binary, is_for_a_job=True, **steering
+            ):
+                use, record = waiting[download]
+                self._arrive(store, use, download, record, kept)
+                release(download)
+        finally:
+            for download in list(locks):
+                release(download)
+
+    def _asked(self, store: RemoteStore, uses: list[Use]) -> Iterator[tuple[Use, int]]:
         for use in uses:
-            if self._stopped.is_set() or self._memory_left <= 0:
-                return
-            if self._lacks(use):  # the job or another rank may have fetched it meanwhile
-                self._coming |= _names_of(use)
+            self._give_way(store)
+            if self._take_on(use):
                 yield use, use.size
+
+    def _take_on(self, use: Use) -> bool:
+        """Say that an entry is coming, unless the job or another rank has fetched it meanwhile, or is doing so."""
+        if self._memory_left <= 0 or not self._lacks(use):
+            return False
+        with self._changed:
+            if self._stopped.is_set() or _names_of(use) & self._left_to_the_job:
+                return False
+            self._coming |= _names_of(use)
+        return True
+
+    def _give_way(self, store: RemoteStore) -> None:
+        """Ask for nothing more while a job waits for a download of its own, unless it also waits for one of ours."""
+        while not self._awaited and store.right_of_way.is_taken() and not self._stopped.wait(_POLL_SECONDS):
+            pass
+        if self._stopped.is_set():
+            raise KernelCacheError("fetching ahead has been stopped")
 
     def _lacks(self, use: Use) -> bool:
         return not any(_has(tree, use.entry + ".json") for tree in self._lookup.trees)
 
-    def _keep(self, store: RemoteStore, use: Use, data: bytes, record: bytes | None) -> bool:
+    def _arrive(
+        self, store: RemoteStore, use: Use, download: Download | None, record: bytes | None, kept: dict[str, list[str]]
+    ) -> None:
+        """Keep a download if there is one, with the names of its objects in `kept`. Either way, end any wait for it."""
+        with self._changed:
+            if download is not None and not self._stopped.is_set() and self._keep(store, use, download, record):
+                kept[use.entry] = download.object_names() + ([use.record] if use.record else [])
+            self._coming -= _names_of(use)
+            self._changed.notify_all()
+
+    def _keep(self, store: RemoteStore, use: Use, download: Download, record: bytes | None) -> bool:
         try:
-            pack = entry_of(store.connection.remote, use.entry, data)
-            if pack is None or key_of(use.entry, pack) is None or not self._lookup.is_usable(use.entry, pack):
+            pack = download.take_pack()
+            if key_of(use.entry, pack) is None or not self._lookup.is_usable(use.entry, pack):
                 return False
             check_info(pack)
         except KernelCacheError:
             return False
         self._counters.add("fetched_ahead")
         with suppress(OSError, KernelCacheError):
-            if self._local is not None and self._local.has_room(len(data) + len(record or b"")):
-                self._local.put(Put(use.entry, None, pack), self._lookup.trust)
+            if self._local is not None and self._local.has_room(pack, len(record or b"")):
+                self._local.put(Put(use.entry, None, pack, is_reserved=bool(download.large_files)), self._lookup.trust)
                 if use.record and record:
                     self._local.add_results(parse_record(record, use.record).well_formed())
                 return True
-        self._memory_left -= len(data)
-        store.held[use.entry + OBJECT_SUFFIX] = data
+        self._memory_left -= pack.total_size
+        store.held_entries[use.entry] = pack
         if use.record and record:
-            store.held[use.record] = record
+            store.held_records[use.record] = record
         return True
 
 
-def _get_objects(remote: Any, uses: Sequence[Use]) -> list[tuple[bytes | None, bytes | None]]:
+def _get_objects(connection: Connection, remote: Any, uses: Sequence[Use]) -> list[tuple[bytes | None, bytes | None]]:
     names = [use.entry + OBJECT_SUFFIX for use in uses] + [use.record for use in uses if use.record]
     objects = {}
     with suppress(DamagedError):
-        objects = dict(zip(names, remote.get_many(names), strict=True))
+        objects = dict(zip(names, get_objects(connection, remote, names), strict=True))
     return [(objects.get(use.entry + OBJECT_SUFFIX), objects.get(use.record or "")) for use in uses]
 
 

@@ -9,7 +9,7 @@ from kernel_cache.forks import PerProcess, ProcessLock, at_worker_exit
 from kernel_cache.store.clock import Clock, attempts
 from kernel_cache.store.delayed import Delayed
 from kernel_cache.store.formats.job_list import MOST_USES, Use, is_list, list_name, merged_list, parse_uses
-from kernel_cache.store.formats.kpack import can_travel
+from kernel_cache.store.formats.portable import can_travel
 from kernel_cache.store.remote_chain import RemoteChain
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.lease import new_token

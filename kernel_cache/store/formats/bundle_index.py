@@ -6,7 +6,8 @@ or in a later slot, with no empty slot between. The table does not wrap round, a
     slot, 24 bytes, little-endian:
         8   xxh3-64 of the member's name, as its big-endian digest
         8   the offset of its local header, plus one; 0 in an empty slot
-        4   for an entry's JSON that is stored plain and followed by its plain binary: the bytes of both; else 0
+        4   for an entry's JSON that is stored plain and followed by its plain binary: the bytes of both;
+            for a link to a shared binary: 1; else 0
         4   the low half of the xxh3-64 of the 20 bytes above, seeded with the slot's number
 
 The ZIP's comment, and so the file's last 84 bytes, says where the table is:
@@ -23,6 +24,8 @@ from typing import NamedTuple
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_64_intdigest
 
 INDEX_NAME = ".kcache/index"
+SHARED_FOLDER = ".shared"  # holds each binary that several entries have, under its sha256
+LINK_SPAN = 1
 SLOT = struct.Struct("<8sQII")
 TRAILER_TAG = b"kcache index "
 _VERSION = b"1"

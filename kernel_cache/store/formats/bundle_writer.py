@@ -7,7 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kernel_cache.errors import ArgumentError
-from kernel_cache.store.formats.bundle_index import INDEX_NAME, TRAILER_BYTES, TRAILER_TAG, Trailer, build_table
+from kernel_cache.store.formats.bundle_index import (
+    INDEX_NAME,
+    LINK_SPAN,
+    SHARED_FOLDER,
+    TRAILER_BYTES,
+    TRAILER_TAG,
+    Trailer,
+    build_table,
+)
 from kernel_cache.store.formats.replacing import replacing
 
 _UNIX = 3
@@ -21,11 +29,15 @@ class BundleWriter:
         self._method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
         self._members: list[tuple[str, int, int]] = []
         self._is_flat = True
+        self._shared: set[str] = set()
 
-    def add_entry(self, files: Sequence[tuple[str, bytes]]) -> None:
-        """An entry's files by their relative paths, starting with its JSON and its binary."""
+    def add_entry(self, files: Sequence[tuple[str, bytes]], shared_as: str | None) -> None:
+        """Add an entry's files, its JSON and binary first. `shared_as` is the sha256 of a binary that others have."""
         self._is_flat &= "/" not in files[0][0]
         for number, (name, data) in enumerate(files):
+            if number == 1 and shared_as is not None:
+                self._add_shared(name, data, f"{SHARED_FOLDER}/{shared_as}")
+                continue
             self.add_file(name, data)
             if number == 1 and self._method == zipfile.ZIP_STORED:
                 json_name, offset, _ = self._members[-2]
@@ -39,9 +51,18 @@ class BundleWriter:
         self._write(INDEX_NAME, table, zipfile.ZIP_STORED)
         return Trailer(self._archive.start_dir - len(table), homes, 0, self._is_flat)
 
-    def _write(self, name: str, data: bytes, method: int) -> int:
+    def _add_shared(self, name: str, data: bytes, target: str) -> None:
+        """No entry owns the file, so that deleting one from the unpacked directory costs no other its binary."""
+        if target not in self._shared:
+            self._shared.add(target)
+            self.add_file(target, data)
+        link = "../" * name.count("/") + target
+        offset = self._write(name, link.encode(), zipfile.ZIP_STORED, stat.S_IFLNK | 0o777)
+        self._members.append((name, offset, LINK_SPAN))
+
+    def _write(self, name: str, data: bytes, method: int, mode: int = stat.S_IFREG | 0o644) -> int:
         member = zipfile.ZipInfo(name)  # dated 1980-01-01
-        member.create_system, member.external_attr = _UNIX, (stat.S_IFREG | 0o644) << 16
+        member.create_system, member.external_attr = _UNIX, mode << 16
         self._archive.writestr(member, data, method)
         return member.header_offset
 

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 
 from kernel_cache.pack.files import MAX_JSON_BYTES
 from kernel_cache.pack.names import check_stem, is_record
-from kernel_cache.store.formats.kpack import can_travel
+from kernel_cache.store.formats.portable import can_travel
 
 JOB_SUFFIX = ".job"
 LIST_START = b'{"uses":['

@@ -1,127 +1,193 @@
-"""An entry as it travels, in a bundle or to a remote.
+"""An entry as a remote holds it: the object `NAME.kpack`, and pieces for each large file.
 
-On a remote it is one object, `NAME.kpack`: `kcache pack 1` and a newline, then for each file of the entry its
-relative path in UTF-8 and its bytes, each behind its length as 8 bytes, little-endian.
+A list of files is, for each file, its relative path in UTF-8 and its bytes, each behind its length as 8 bytes,
+little-endian. The object starts with `kcache pack N` and a newline.
+
+    Version 1, which is only read: a list of all the entry's files.
+    Version 2: the head's length as 8 bytes, the head, and the body. Each is a list of files in one zstd frame.
+        The head has what a listing needs: a table with the path "", the JSON and the compile request.
+        The table is `{PATH: [SIZE, SHA256]}` for each file in pieces, and `[SIZE, null]` for a binary that is not.
 """
 
+import re
 import struct
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Iterable
 from hashlib import sha256
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, NotAKernelError
-from kernel_cache.pack.files import MAX_JSON_BYTES, MAX_OBJECT_BYTES, OffDiskSource, absent, too_large
-from kernel_cache.pack.member import Member
-from kernel_cache.pack.names import FILES_SUFFIX
-from kernel_cache.pack.pack import KernelPack, read_pack, why_past_limit
-from kernel_cache.store.formats.signatures import without_history
+import orjson
 
-if TYPE_CHECKING:
-    from kernel_cache.store.formats.signing import Signer
+from kernel_cache.errors import DamagedError, NewerFormatError
+from kernel_cache.pack.files import MAX_BINARY_BYTES, MAX_JSON_BYTES, MAX_OBJECT_BYTES, too_large
+from kernel_cache.pack.names import FILES_SUFFIX, REQUEST_LABEL
+from kernel_cache.store.formats.compression import compress, decompress
+from kernel_cache.store.formats.pieces import PIECE_BYTES, LargeFile
+from kernel_cache.store.formats.portable import NamedFiles
+from kernel_cache.store.sharing import LEAST_SHARED_BYTES
 
 OBJECT_SUFFIX = ".kpack"
-_TAG, _VERSION = b"kcache pack ", b"1\n"
+_TAG = b"kcache pack "
+_FIRST, _SECOND = _TAG + b"1\n", _TAG + b"2\n"
 _LENGTH = struct.Struct("<Q")
+_HEAD_START = len(_SECOND) + _LENGTH.size
 _PEEK_BYTES = 2048  # holds most JSON with what follows it, and next to nothing of a binary
 _LONGEST_PATH = 4096
-
-NamedFiles = list[tuple[str, bytes]]  # each file's relative path and bytes
-
-
-def can_travel(name: str) -> bool:
-    """Whether every ZIP tool and object store gives this path back unchanged."""
-    return name.isprintable() and "\\" not in name
+_MOST_HEAD_BYTES = 64 << 20
+_BODY_BUDGET = 900_000  # so that, with its head, the object is no larger than a piece
 
 
-def portable_files(
-    name: str, pack: KernelPack, signer: "Signer | None", *, is_timed: bool = True, fallback_info: bytes | None = None
-) -> NamedFiles:
-    """The JSON, the binary, then the rest. The JSON says that the entry is imported, wherever it lands."""
-    info, stem = pack.read_info() or fallback_info, name.rpartition("/")[2]
-    if info is not None and len(info) > MAX_JSON_BYTES:
-        info = None  # a reader would refuse the entry for it, and nothing needs it in order to load
-    fields = Member(origin="imported", info_sha256=None if info is None else sha256(info).hexdigest())
-    if pack.member.get("info_sha256") != fields["info_sha256"]:
-        fields["signed_by"] = None
-    if not is_timed:
-        fields["build_ms"] = None
-    sealed = pack.sealed(stem, **fields)
-    if not is_timed:
-        sealed = without_history(sealed)
-    if signer is not None:
-        sealed = signer.signed(name, sealed)
-    if reason := why_past_limit(sealed):
-        raise KernelCacheError(reason)
-    files = [(name + ".json", sealed.raw), (name + pack.suffix, pack.binary)]
-    files += [(f"{name}{FILES_SUFFIX}/{label}", data) for label, data in sorted(pack.files.items())]
-    if info is not None:
-        files.append((name + ".info", info))
-    if not all(can_travel(path) for path, _ in files):
-        raise KernelCacheError(f"{name}: a name with a backslash or a character that cannot be printed cannot travel")
-    return files
+class Encoded(NamedTuple):
+    """An entry's object, and the files whose pieces must be on the remote before it."""
+
+    data: bytes
+    large_files: dict[LargeFile, bytes]
 
 
-def encode_object(files: NamedFiles) -> bytes:
-    parts = (part for path, data in files for part in (path.encode(), data))
-    pieces = [_TAG + _VERSION, *(piece for part in parts for piece in (_LENGTH.pack(len(part)), part))]
-    size = sum(map(len, pieces))
-    if size > MAX_OBJECT_BYTES:  # found before joining, which would take as much memory again
-        raise too_large(files[0][0], size, MAX_OBJECT_BYTES)
-    return b"".join(pieces)
+class Decoded(NamedTuple):
+    """The files that an object holds, and those that are in pieces, by their paths."""
 
-
-def decode_object(place: str, name: str, data: bytes) -> KernelPack:
-    """The verified pack. `place` is the remote's, and ends with a slash."""
-    shown = f"{place}{name}{OBJECT_SUFFIX}"
-    _check_tag(shown, data)
-    parts, at = [], len(_TAG + _VERSION)
-    while at + _LENGTH.size <= len(data):
-        start = at + _LENGTH.size
-        at = start + _LENGTH.unpack_from(data, at)[0]
-        parts.append(data[start:at])
-    if at != len(data) or len(parts) % 2:
-        raise DamagedError(f"{shown}: is cut short or damaged")
-    files = {place + path.decode(errors="replace"): part for path, part in zip(parts[::2], parts[1::2], strict=True)}
-    try:
-        return read_pack(f"{place}{name}.json", FetchedFiles(lambda path, _limit: files.get(path)))
-    except (FileNotFoundError, NotAKernelError):
-        raise DamagedError(f"{shown}: does not hold the entry of its name") from None
+    files: dict[str, bytes]
+    large_files: dict[str, LargeFile]
 
 
 class Outline(NamedTuple):
-    """The sizes of an object's files, JSON first, as far as it was read, and the bytes of those that describe it."""
+    """What a listing reads: the sizes of some files, JSON first, and the bytes of those that describe it."""
 
     sizes: dict[str, int]
     texts: dict[str, bytes]
+    large_files: dict[str, LargeFile]
+
+
+def encode_object(files: NamedFiles) -> Encoded:
+    """Encode an entry's files, of which the JSON is the first and the binary the second."""
+    (json_path, _), (binary_path, binary) = files[:2]
+    size = sum(len(data) for _, data in files)
+    if size > MAX_OBJECT_BYTES:
+        raise too_large(json_path, size, MAX_OBJECT_BYTES)
+    name = json_path.removesuffix(".json")
+    describing = (json_path, name + ".info", f"{name}{FILES_SUFFIX}/{REQUEST_LABEL}")
+    table: dict[str, tuple[int, str | None]] = {binary_path: (len(binary), None)}
+    head, body, large_files = [], [], {}
+    room = _BODY_BUDGET
+    for path, data in files:
+        if path in describing and len(data) <= MAX_JSON_BYTES:
+            head.append((path, data))
+        # Pieces cost a hit another round trip, in which more than this many bytes would have arrived.
+        elif (taken := _room_taken(data)) <= min(LEAST_SHARED_BYTES, room):
+            body.append((path, data))
+            room -= taken
+        else:
+            file = LargeFile(sha256(data).hexdigest(), len(data))
+            table[path] = (file.size, file.sha256)
+            large_files[file] = data
+    packed_head = compress(_joined([("", orjson.dumps(table)), *head]))
+    return Encoded(
+        b"".join([_SECOND, _LENGTH.pack(len(packed_head)), packed_head, compress(_joined(body))]), large_files
+    )
+
+
+def decode_object(shown: str, data: bytes) -> Decoded:
+    """Take an object apart. Nothing is verified yet."""
+    if _is_first_version(shown, data):
+        return Decoded(_split(shown, data, len(_FIRST)), {})
+    head_end = _head_end(shown, data)
+    outline = _read_head(shown, data[_HEAD_START:head_end])
+    room = MAX_OBJECT_BYTES - sum(file.size for file in outline.large_files.values())
+    body = decompress(shown, memoryview(data)[head_end:], room)
+    return Decoded(outline.texts | _split(shown, body, 0), outline.large_files)
 
 
 def read_outline(shown: str, size: int, *, with_requests: bool) -> Generator[tuple[int, int], bytes, Outline]:
-    """Read an object's JSON and, `with_requests`, each `.info`, and step over the rest.
-
-    An Ascend kernel's `.info` is always read, since only that names its chip.
+    """Read what describes an entry, and none of its binary.
 
     It yields each range that it needs, as a start and a length, and is sent its bytes. So the caller can ask for the
     ranges of many objects at once.
     """
-    start, window = 0, (yield 0, _PEEK_BYTES)
-    _check_tag(shown, window)
+    start = yield 0, _PEEK_BYTES
+    if _is_first_version(shown, start):
+        return (yield from _outline_of_first_version(shown, size, start, with_requests))
+    head_end = _head_end(shown, start)
+    if head_end >= min(size, _MOST_HEAD_BYTES):
+        raise _damaged(shown)
+    if head_end > len(start):
+        start += yield len(start), head_end - len(start)
+    return _read_head(shown, start[_HEAD_START:head_end])
+
+
+def _room_taken(data: bytes) -> int:
+    """Return about how much of the body a file would fill. Only one whose size leaves that open is compressed."""
+    if LEAST_SHARED_BYTES < len(data) <= PIECE_BYTES:
+        return len(compress(data))
+    return len(data)
+
+
+def _joined(files: Iterable[tuple[str, bytes]]) -> bytes:
+    parts = (part for path, data in files for part in (path.encode(), data))
+    return b"".join(each for part in parts for each in (_LENGTH.pack(len(part)), part))
+
+
+def _split(shown: str, data: bytes, at: int) -> dict[str, bytes]:
+    parts = []
+    while at + _LENGTH.size <= len(data):
+        start = at + _LENGTH.size
+        at = start + _LENGTH.unpack_from(data, at)[0]
+        parts.append(data[start:at])
+        # A path is a word or more, so a long run of zeros is refused at once.
+        if len(parts) % 2 and len(parts) > 1 and not parts[-1]:
+            raise _damaged(shown)
+    if at != len(data) or len(parts) % 2:
+        raise _damaged(shown)
+    return {path.decode(errors="replace"): part for path, part in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def _head_end(shown: str, start: bytes) -> int:
+    if len(start) < _HEAD_START:
+        raise _damaged(shown)
+    return _HEAD_START + int(_LENGTH.unpack_from(start, len(_SECOND))[0])
+
+
+def _read_head(shown: str, head: bytes) -> Outline:
+    texts = _split(shown, decompress(shown, head, _MOST_HEAD_BYTES), 0)
+    try:
+        table = [(path, size, digest) for path, (size, digest) in orjson.loads(texts.pop("")).items()]
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise _damaged(shown) from None
+    outline = Outline({path: len(text) for path, text in texts.items()}, texts, {})
+    for path, size, digest in table:
+        if type(size) is not int or not 0 <= size <= MAX_BINARY_BYTES:
+            raise _damaged(shown)
+        outline.sizes[path] = size
+        if digest is not None:
+            if not (isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest)):
+                raise _damaged(shown)
+            outline.large_files[path] = LargeFile(digest, size)
+    if sum(outline.sizes.values()) > MAX_OBJECT_BYTES:
+        raise too_large(shown, sum(outline.sizes.values()), MAX_OBJECT_BYTES)
+    return outline
+
+
+def _outline_of_first_version(
+    shown: str, size: int, window: bytes, with_requests: bool
+) -> Generator[tuple[int, int], bytes, Outline]:
+    """Step from file to file. An Ascend kernel's `.info` is always read, since only that names its chip."""
+    start = 0
 
     def take(at: int, length: int, limit: int) -> Generator[tuple[int, int], bytes, bytes]:
         nonlocal start, window
         if length <= limit and at + length > start + len(window):
             start, window = at, (yield at, length + _PEEK_BYTES // 4)
         if length > limit or at + length > min(start + len(window), size):
-            raise DamagedError(f"{shown}: is cut short or damaged")
+            raise _damaged(shown)
         return window[at - start : at - start + length]
 
-    outline, at = Outline({}, {}), len(_TAG + _VERSION)
+    outline, at = Outline({}, {}, {}), len(_FIRST)
     while at != size and (with_requests or len(outline.sizes) < 2):
         (path_size,) = _LENGTH.unpack((yield from take(at, _LENGTH.size, _LENGTH.size)))
         header = yield from take(at + _LENGTH.size, path_size + _LENGTH.size, _LONGEST_PATH)
         path, (length,) = header[:path_size].decode(errors="replace"), _LENGTH.unpack(header[path_size:])
         at += _LENGTH.size + len(header)
         if path in outline.sizes or at + length > size:
-            raise DamagedError(f"{shown}: is cut short or damaged")
+            raise _damaged(shown)
         if not outline.sizes or path.endswith(".info"):
             outline.texts[path] = text = yield from take(at, length, MAX_JSON_BYTES)
             with_requests = with_requests or b'"magic":' in text
@@ -130,31 +196,14 @@ def read_outline(shown: str, size: int, *, with_requests: bool) -> Generator[tup
     return outline
 
 
-def _check_tag(shown: str, start: bytes) -> None:
-    if not start.startswith(_TAG + _VERSION):
-        if start.startswith(_TAG) and start[len(_TAG) : _PEEK_BYTES].partition(b"\n")[0].isdigit():
-            raise NewerFormatError(f"{shown}: has a later format; upgrade kcache")
-        raise DamagedError(f"{shown}: is not an entry that kcache stored")
+def _is_first_version(shown: str, start: bytes) -> bool:
+    """Tell the two known versions apart, and refuse all else."""
+    if start.startswith((_FIRST, _SECOND)):
+        return start.startswith(_FIRST)
+    if start.startswith(_TAG) and start[len(_TAG) : _PEEK_BYTES].partition(b"\n")[0].isdigit():
+        raise NewerFormatError(f"{shown}: has a later format; upgrade kcache")
+    raise DamagedError(f"{shown}: is not an entry that kcache stored")
 
 
-def check_info(pack: KernelPack) -> None:
-    if pack.member.get("info_sha256") is not None and pack.read_info() is None:
-        raise DamagedError(f"{pack.path}: its .info is missing, or does not match its sha256")
-
-
-class FetchedFiles(OffDiskSource):
-    """The files of one entry of a remote. `fetch` is asked once for each, and may refuse past `limit` bytes."""
-
-    def __init__(self, fetch: Callable[[str, int], bytes | None]) -> None:
-        super().__init__()
-        self._fetch = fetch
-        self._files: dict[str, bytes | None] = {}
-
-    def read(self, path: str, limit: int) -> bytes:
-        if path not in self._files:
-            self._files[path] = self._fetch(path, limit)
-        if (data := self._files[path]) is None:
-            raise absent(path)
-        if len(data) > limit:
-            raise too_large(path, len(data), limit)
-        return data
+def _damaged(shown: str) -> DamagedError:
+    return DamagedError(f"{shown}: is cut short or damaged")

@@ -1,7 +1,7 @@
 """Changing a directory of entries so that a reader, or a crash, never finds half of one.
 
 Publishing:
-  1. write every file under `.kcache/tmp`, the JSON last;
+  1. write every file under `.kcache/tmp`, the JSON last. A large binary that is here already is linked instead;
   2. link the binary into place: of racing writers, only the first succeeds and goes on;
   3. rename the extra files and the `.info` into place;
   4. rename the JSON into place. The entry now exists.
@@ -21,19 +21,22 @@ import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from kernel_cache.closing import Closing
-from kernel_cache.errors import DamagedError, NotAKernelError
+from kernel_cache.errors import NotAKernelError
 from kernel_cache.forks import cached_property
-from kernel_cache.pack.files import MAX_BINARY_BYTES, read_file, read_start
+from kernel_cache.pack.files import read_start
 from kernel_cache.pack.fresh import is_surely_there, link_unless_taken, refresh
 from kernel_cache.pack.names import FILES_SUFFIX, MAX_NAME_BYTES
 from kernel_cache.pack.pack import KernelPack, why_past_limit
 from kernel_cache.store.clock import Clock
+from kernel_cache.store.local.binary_hints import hint_path, hinted_path, is_own_copy, write_hint
 from kernel_cache.store.local.ownership import stamp
 from kernel_cache.store.put import TooLargeError, key_of
 from kernel_cache.store.settings import SETTINGS_FILE, Settings
+from kernel_cache.store.sharing import LEAST_SHARED_BYTES
 from kernel_cache.store.state_folder import STATE_FOLDER, share_like
 
 _Value = TypeVar("_Value")
@@ -159,8 +162,13 @@ class Directory:
         if reason := why_past_limit(pack):
             raise TooLargeError(reason)
         base = self.base(name)
-        with self._drafts(name, is_stamped=key_of(name, pack) is None) as drafts:
-            binary = drafts.write("bin", pack.binary)
+        is_keyed = key_of(name, pack) is not None
+        # In a user's own folder, a compiler may overwrite a plain name's file, which must not change other kernels.
+        may_share = len(pack.binary) >= LEAST_SHARED_BYTES and self._tagged and (is_keyed or self.is_ours())
+        with self._drafts(name, is_stamped=not is_keyed) as drafts:
+            source = hinted_path(self.root, pack.sha256) if may_share else None
+            linked = drafts.link("link", source, pack) if source else None
+            binary = linked or drafts.write("bin", pack.binary)
             moves = [
                 (drafts.write(str(index), data), f"{base}{FILES_SUFFIX}/{label}")
                 for index, (label, data) in enumerate(pack.files.items())
@@ -182,19 +190,26 @@ class Directory:
                         delete_files(base, [*(path for _, path in moves), base + pack.suffix])
                 raise
             drafts.forget(json_draft, *(draft for draft, _ in moves))
-        return stored_size(pack, info) - freed, 0 if freed else 1
+        if may_share:
+            note = partial(write_hint, self.root, pack.sha256, name + pack.suffix)
+            with suppress(OSError):  # the next kernel with this binary then keeps a copy
+                self.in_its_folder(hint_path(self.root, pack.sha256), note)
+        added = stored_size(pack, info)
+        if linked:
+            added -= len(pack.binary)
+        return added - freed, 0 if freed else 1
 
-    def link_binary(self, donor: str, name: str, pack: KernelPack) -> None:
-        """Make the binary of the entry `name` one file with the donor's, if that has the pack's bytes too."""
+    def link_binary(self, donor: str, name: str, pack: KernelPack) -> int:
+        """Make the binary of the entry `name` one file with the donor's, if they are equal. Return the bytes freed."""
         source, target = self.base(donor) + pack.suffix, self.base(name) + pack.suffix
-        with suppress(OSError, DamagedError), self._drafts(name) as drafts:  # or they keep a copy each
-            draft = drafts.reserve("tmp")
-            self.in_its_folder(draft, lambda: os.link(source, draft))
-            if read_file(draft, MAX_BINARY_BYTES) == pack.binary:
+        with suppress(OSError), self._drafts(name) as drafts:  # or they keep a copy each
+            if os.lstat(target).st_nlink == 1 and (draft := drafts.link("tmp", source, pack)):
                 os.rename(draft, target)
+                return len(pack.binary)
+        return 0
 
     def remove(self, name: str, *, keep_info: bool = False) -> int:
-        """Delete an entry, and return the bytes that it held if kcache wrote it."""
+        """Delete an entry, and return the bytes that this frees if kcache wrote it."""
         from kernel_cache.store.local import entry_files as listed  # noqa: PLC0415 (a warm build deletes nothing)
 
         base = self.base(name)
@@ -207,7 +222,7 @@ class Directory:
         except NotAKernelError:
             files = listed.guess_entry_files(base, base + ".json")
         paths = [path for path in files.paths if not (keep_info and path == base + ".info")]
-        size = listed.size_on_disk([base + ".json", *paths]) if files.author is listed.Author.KCACHE else 0
+        size = listed.measure([base + ".json", *paths]).own if files.author is listed.Author.KCACHE else 0
         with self._drafts(name) as drafts:
             try:
                 self._rename(base + ".json", drafts.reserve("json"))
@@ -277,6 +292,18 @@ class _Drafts(Closing):
         if self._is_stamped:
             stamp(path, data)
         return path
+
+    def link(self, role: str, source: str, pack: KernelPack) -> str | None:
+        """Make a draft that is one file with `source`, if that holds the pack's binary."""
+        path = self.reserve(role)
+        with suppress(OSError):
+            os.lstat(source)
+            self._directory.in_its_folder(path, lambda: os.link(source, path, follow_symlinks=False))
+            if is_own_copy(path, pack.sha256, len(pack.binary)):
+                if self._is_stamped:
+                    stamp(path, pack.binary)
+                return path
+        return None
 
     def forget(self, *moved: str) -> None:
         self._paths = [path for path in self._paths if path not in moved]

@@ -5,7 +5,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple
@@ -33,6 +33,14 @@ class EntryFiles(NamedTuple):
 
     author: Author
     paths: tuple[str, ...]
+
+
+class Sizes(NamedTuple):
+    """The bytes of an entry's own files, and of a binary that has other names too, which is known by its inode."""
+
+    own: int
+    shared: int = 0
+    shared_inode: int = 0
 
 
 def entry_files(base: str, json_path: str | None = None) -> EntryFiles:
@@ -86,6 +94,18 @@ def size_on_disk(paths: Iterable[str]) -> int:
         except (FileNotFoundError, NotADirectoryError):
             pass
     return total
+
+
+def measure(paths: Sequence[str]) -> Sizes:
+    """Measure an entry's files, of which the binary is the last."""
+    try:
+        binary = os.lstat(paths[-1])
+    except (IndexError, FileNotFoundError, NotADirectoryError):
+        return Sizes(size_on_disk(paths))
+    others = size_on_disk(paths[:-1])
+    if binary.st_nlink > 1:
+        return Sizes(others, binary.st_size, binary.st_ino)
+    return Sizes(others + binary.st_size)
 
 
 def _files_of_untouched(base: str, json_path: str) -> EntryFiles | None:

@@ -155,8 +155,7 @@ class Evictor:
         while (item := _next_to_go(round_, limits)) and next(steps):
             round_.queue.pop()
             if item.name != newest and self._remove(item, failures):
-                round_.size -= item.size
-                round_.count -= not item.is_record
+                round_.note_deleted(item)
         self._publish(round_)
         if item is None:
             round_.discard(self._directory)

@@ -41,6 +41,8 @@ class EvictionRound:
     count: int = 0
     is_scanned: bool = False
     walk: Walk = field(default_factory=Walk)
+    # By inode, how many of the counted entries have each binary that has several names.
+    sharers: dict[str, int] = field(default_factory=dict)
     # Each row starts with its time of last use in a fixed width, so rows are sorted and saved without being parsed.
     queue: list[bytes] = field(default_factory=list)
 
@@ -53,21 +55,24 @@ class EvictionRound:
         name = file.removesuffix(".json")
         item = inspect_record(directory, file, now) if name == file else inspect_entry(directory, name, now)
         if item is not None and item.author is Author.KCACHE:
-            self.size += item.size
-            self.count += not item.is_record
-            numbers = (item.used_ns, item.is_record, item.size, item.inode, item.mtime_ns)
-            self.queue.append(b"%020d %d %d %d %d %s" % (*numbers, os.fsencode(item.name)))
+            self._count(item, 1)
+            numbers = (item.size, item.inode, item.mtime_ns, item.shared_size, item.shared_inode)
+            row = b"%020d %d %d %d %d %d %d %s" % (item.used_ns, item.is_record, *numbers, os.fsencode(item.name))
+            self.queue.append(row)
+
+    def note_deleted(self, item: Item) -> None:
+        self._count(item, -1)
 
     def oldest(self) -> Item:
-        *numbers, name = self.queue[-1].split(b" ", 5)
-        used_ns, is_record, size, inode, mtime_ns = map(int, numbers)
-        return Item(os.fsdecode(name), Author.KCACHE, size, used_ns, inode, mtime_ns, bool(is_record))
+        *numbers, name = self.queue[-1].split(b" ", 7)
+        used_ns, is_record, size, inode, mtime_ns, *shared = map(int, numbers)
+        return Item(os.fsdecode(name), Author.KCACHE, size, used_ns, inode, mtime_ns, bool(is_record), *shared)
 
     def save(self, directory: Directory) -> None:
         self._sort()
         walk = [self.walk.folders, self.walk.offset, self.walk.files]
         state = [self.counted_at, self.added, self.was_over_limit, self.size, self.count, self.is_scanned, walk]
-        text = b"\0".join([json.dumps(state).encode(), *self.queue])
+        text = b"\0".join([json.dumps([*state, self.sharers]).encode(), *self.queue])
         self.discard(directory)  # ext4 waits for the disk when a file is renamed over another
         directory.write_file(_PATH, xxh3_64_hexdigest(text).encode() + text)
 
@@ -77,14 +82,25 @@ class EvictionRound:
             raw = read_file(directory.base(_PATH), _MAX_BYTES)
             if raw[:16] == xxh3_64_hexdigest(raw[16:]).encode():
                 state, *queue = raw[16:].split(b"\0")
-                counted_at, added, was_over_limit, size, count, is_scanned, walk = json.loads(state)
-                return cls(counted_at, tuple(added), was_over_limit, size, count, is_scanned, Walk(*walk), queue)
+                counted_at, added, was_over, size, count, is_scanned, walk, sharers = json.loads(state)
+                return cls(counted_at, tuple(added), was_over, size, count, is_scanned, Walk(*walk), sharers, queue)
         return None
 
     @staticmethod
     def discard(directory: Directory) -> None:
         with suppress(OSError):
             os.unlink(directory.base(_PATH))
+
+    def _count(self, item: Item, change: int) -> None:
+        """Add an item, or with -1 take it away. A shared binary comes with its first entry, and goes with its last."""
+        self.size += change * item.size
+        if not item.is_record:
+            self.count += change
+        if item.shared_size:
+            before = self.sharers.get(str(item.shared_inode), 0)
+            self.sharers[str(item.shared_inode)] = before + change
+            if 0 in (before, before + change):
+                self.size += change * item.shared_size
 
     def _sort(self) -> None:
         self.queue.sort(reverse=True)

@@ -11,8 +11,9 @@ from kernel_cache.pack.fresh import refresh, refresh_folder_of
 from kernel_cache.pack.names import RECORD_SUFFIX
 from kernel_cache.store.formats.deps import entry_name, parse_record
 from kernel_cache.store.local.directory import Directory
-from kernel_cache.store.local.entry_files import Author, entry_files, size_on_disk
+from kernel_cache.store.local.entry_files import Author, entry_files, measure, size_on_disk
 from kernel_cache.store.local.locks import EntryLock
+from kernel_cache.store.sharing import CountedOnce
 from kernel_cache.store.trees.listing import Listing, list_tree
 
 # No file is marked as used later than this after a scan has read the clock, unless a clock is wrong.
@@ -29,6 +30,9 @@ class Item(NamedTuple):
     inode: int
     mtime_ns: int
     is_record: bool = False
+    # A binary that has other names too. It is not part of `size` until `survey` has chosen whose it is.
+    shared_size: int = 0
+    shared_inode: int = 0
 
 
 def list_cache(directory: Directory) -> Listing:
@@ -45,8 +49,12 @@ def survey(directory: Directory, listing: Listing, now: float) -> list[Item]:
             for name in (_live_entries(directory, record) or [])[:1]:
                 record_sizes[name] += size_on_disk([directory.base(record)])
     items = filter(None, (inspect_entry(directory, name, now) for name in listing.names))
-    sized = (item._replace(size=item.size + record_sizes[item.name]) for item in items)
-    return sorted(sized, key=lambda item: item.used_ns)
+    # A shared binary counts as its most recently used entry's, since it stays until that one goes.
+    binaries, sized = CountedOnce(), []
+    for item in reversed(sorted(items, key=lambda item: item.used_ns)):  # noqa: C413 (ties keep their order this way)
+        size = item.size + record_sizes[item.name] + binaries.size(item.shared_inode, item.shared_size)
+        sized.append(item._replace(size=size))
+    return sized[::-1]
 
 
 def inspect_entry(directory: Directory, name: str, now: float) -> Item | None:
@@ -54,10 +62,11 @@ def inspect_entry(directory: Directory, name: str, now: float) -> Item | None:
     try:
         files = entry_files(base)  # first, since opening the JSON brings its times up to date on NFS
         status = os.lstat(base + ".json")
-        size = status.st_size + size_on_disk(files.paths)
+        own, shared, shared_inode = measure(files.paths)
     except (OSError, NotAKernelError):
         return None
-    return Item(name, files.author, size, _last_use_ns(status, now), status.st_ino, status.st_mtime_ns)
+    size, used_ns = status.st_size + own, _last_use_ns(status, now)
+    return Item(name, files.author, size, used_ns, status.st_ino, status.st_mtime_ns, False, shared, shared_inode)
 
 
 def inspect_record(directory: Directory, record: str, now: float) -> Item | None:

@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from urllib.parse import unquote
 
 from xxhash import xxh3_64_hexdigest
 
 from kernel_cache.errors import ArgumentError
-from kernel_cache.pack.files import MAX_OBJECT_BYTES, read_file, read_start
+from kernel_cache.pack.files import MAX_OBJECT_BYTES, READ_FLAGS, PastLimitError, read_file, read_start, too_large
 from kernel_cache.pack.fresh import link_unless_taken, refresh, refresh_folder_of
 from kernel_cache.store.remotes.remote import DRAFT_SUFFIX, StoredObject
 from kernel_cache.store.remotes.url import RemoteUrl
@@ -17,6 +18,7 @@ from kernel_cache.store.remotes.written_leases import WrittenLeases
 from kernel_cache.store.state_folder import share_like
 
 _CLOCK_TICK_SECONDS = 0.012
+_CHUNK_BYTES = 1 << 20
 
 
 class FileRemote(WrittenLeases):
@@ -43,7 +45,10 @@ class FileRemote(WrittenLeases):
     def get(self, name: str) -> bytes | None:
         refresh_folder_of(path := self._path(name))
         with suppress(FileNotFoundError):
-            return read_file(path, MAX_OBJECT_BYTES)
+            try:
+                return read_file(path, _CHUNK_BYTES)
+            except PastLimitError:
+                return self._read_large(path)
         return None
 
     def get_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | None]:
@@ -113,6 +118,13 @@ class FileRemote(WrittenLeases):
         for draft in list(self._drafts):  # their threads are not waited for at exit
             with suppress(OSError):
                 os.unlink(draft)
+
+    def _read_large(self, path: str) -> bytes:
+        """In chunks, so that a slow file server is seen to make progress."""
+        with open(os.open(path, READ_FLAGS), "rb", buffering=0) as file:
+            if (size := os.fstat(file.fileno()).st_size) > MAX_OBJECT_BYTES:
+                raise too_large(path, size, MAX_OBJECT_BYTES)
+            return self.gather(iter(partial(file.read, _CHUNK_BYTES), b""))
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

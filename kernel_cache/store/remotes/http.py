@@ -1,17 +1,19 @@
 """A static host, which serves either the objects of a bucket or a plain `kernel_meta` directory."""
 
-import zlib
 from base64 import b64encode
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from kernel_cache.errors import DamagedError, RemoteError
+from kernel_cache.errors import RemoteError
 from kernel_cache.log import logger
 from kernel_cache.pack.files import MAX_OBJECT_BYTES, PastLimitError
+from kernel_cache.store.formats.compression import inflate
 from kernel_cache.store.remotes.remote import Remote
+from kernel_cache.store.remotes.retries import BUSY_STATUSES, BusyError
 from kernel_cache.store.remotes.url import RemoteUrl
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 64 << 10
 
 
 class HttpRemote(Remote):
@@ -56,7 +58,7 @@ class HttpRemote(Remote):
         try:
             with self._opener.open(request, timeout=self.timeout) as response:
                 self._doubts_credentials = False
-                return _read_body(response, f"{url}/{name}", limit)
+                return self._read_body(response, f"{url}/{name}", limit)
         except self._urllib.error.HTTPError as error:
             with error:
                 # Many hosts say 403 for what they lack, so as not to tell what they have.
@@ -65,26 +67,37 @@ class HttpRemote(Remote):
                     logger().warning("kcache: %s: HTTP status 403 is taken for a miss; check the credentials", url)
                 if error.code in (403, 404, 410):
                     return None
-                raise RemoteError(f"HTTP status {error.code} {error.reason}") from None
+                refusal = f"HTTP status {error.code} {error.reason}"
+                if error.code in BUSY_STATUSES:
+                    raise BusyError(refusal, error.headers.get("Retry-After", "")) from None
+                raise RemoteError(refusal) from None
         except self._urllib.error.URLError as error:
             raise RemoteError(str(error.reason)) from None
 
+    def _read_body(self, response: Any, shown: str, limit: int) -> bytes:
+        """A host may compress what it serves unasked, as one does whose files were uploaded compressed."""
+        chunks = _chunks(response, shown, limit)
+        if response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip", "deflate"):
+            chunks = inflate(shown, chunks, limit, has_header=True)
+        data = self.gather(chunks)
+        if len(data) > limit:
+            raise _past_limit(shown, limit)
+        return data
 
-def _read_body(response: Any, shown: str, limit: int) -> bytes:
-    """A host may compress what it serves unasked, as one does whose files were uploaded compressed."""
-    is_compressed = response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip", "deflate")
-    inflater, parts, size = zlib.decompressobj(zlib.MAX_WBITS | 32), [], 0
-    while size + (response.length or 0) <= limit and (part := response.read(_CHUNK_BYTES)):
-        try:
-            parts.append(inflater.decompress(part, limit + 1 - size) if is_compressed else part)
-        except zlib.error as error:
-            raise DamagedError(f"{shown}: cannot be inflated: {error}") from None
-        size += len(parts[-1])
+
+def _chunks(response: Any, shown: str, limit: int) -> Iterator[bytes]:
+    size = 0
+    while size + (response.length or 0) <= limit and (chunk := response.read(_CHUNK_BYTES)):
+        size += len(chunk)
+        yield chunk
     if size + (response.length or 0) > limit:
-        raise PastLimitError(f"{shown}: is past the limit of {limit >> 20:,} MiB")
+        raise _past_limit(shown, limit)
     if response.length:
         raise RemoteError("it closed the connection in the middle of an answer")
-    return b"".join(parts)
+
+
+def _past_limit(shown: str, limit: int) -> PastLimitError:
+    return PastLimitError(f"{shown}: is past the limit of {limit >> 20:,} MiB")
 
 
 def _is_same_server(before: str, after: str) -> bool:

@@ -1,16 +1,22 @@
-"""Many calls to a remote at once, so that its round trips overlap."""
+"""Many calls to a remote at once, so that its round trips overlap.
 
-import threading
+Calls that share a slow link all end late, and together. So no more is asked for at once than the link has lately been
+moving in a part of the timeout.
+"""
+
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from kernel_cache.store.remotes.connection import Connection
+from kernel_cache.store.formats.pieces import PIECE_BYTES
+from kernel_cache.store.remotes.connection import BackgroundCall, Connection
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
-_BATCH_BYTES = 8 << 20
-_BYTES_IN_FLIGHT = 256 << 20
+_MOST_BYTES_IN_FLIGHT = 64 << 20
+_SHARE_OF_TIMEOUT = 0.25
 
 
 def call_for_all(
@@ -27,40 +33,54 @@ def call_for_all(
 
 
 def in_flight(
-    connection: Connection, items: Iterable[tuple[_Item, int]], call: Callable[[Any, Sequence[_Item]], Sequence[_Value]]
+    connection: Connection,
+    items: Iterable[tuple[_Item, int]],
+    call: Callable[[Any, Sequence[_Item]], Sequence[_Value]],
+    *,
+    is_for_a_job: bool = False,
 ) -> Iterator[tuple[_Item, _Value]]:
-    """Yield each item with what `call` gave for it, in order. Items come with their sizes, which bound the memory."""
-    from concurrent.futures import Future  # noqa: PLC0415 (it would slow every command that uses no remote)
+    """Yield each item with what `call` gave for it, in order. Items come with their sizes, which bound the memory.
 
+    A job gives up after the timeout without progress. A command waits for as long as the remote's library does.
+    """
     remote = connection.remote
-    pending: deque[tuple[list[_Item], int, Future[Sequence[_Value]]]] = deque()
+    pending: deque[tuple[list[_Item], int, BackgroundCall[Sequence[_Value]]]] = deque()
+    window = float(PIECE_BYTES)
 
-    def work(batch: list[_Item], future: Future[Sequence[_Value]]) -> None:
-        try:
-            future.set_result(connection.call(lambda remote: call(remote, batch)))
-        except Exception as error:
-            future.set_exception(error)
+    def work(batch: list[_Item]) -> Sequence[_Value]:
+        nonlocal window
+        started, moved_before = time.monotonic(), connection.moved_bytes
+        values = connection.call(lambda remote: call(remote, batch))
+        if moved := connection.moved_bytes - moved_before:
+            rate = moved / max(time.monotonic() - started, 1e-6)
+            window = min(PIECE_BYTES + rate * connection.timeout * _SHARE_OF_TIMEOUT, _MOST_BYTES_IN_FLIGHT)
+        return values
+
+    def take_first() -> Iterator[tuple[_Item, _Value]]:
+        batch, _, running = pending.popleft()
+        return zip(batch, connection.wait_briefly(running) if is_for_a_job else running.result(), strict=True)
+
+    def is_full(size: int) -> bool:
+        return len(pending) >= remote.parallel_calls or size + sum(each[1] for each in pending) > window
 
     for batch, size in _batches(items, remote.batch_size):
-        pending.append((batch, size, Future()))
-        # Not a pool, whose threads are waited for at exit, so that Ctrl-C would wait for the remote.
-        try:
-            threading.Thread(target=work, args=(batch, pending[-1][2]), name="kcache-sync", daemon=True).start()
-        except RuntimeError:  # no thread can be had, as once the main thread has returned
-            work(batch, pending[-1][2])
-        while len(pending) > remote.parallel_calls or sum(each[1] for each in pending) > _BYTES_IN_FLIGHT:
-            done, _, future = pending.popleft()
-            yield from zip(done, future.result(), strict=True)
-    for done, _, future in pending:
-        yield from zip(done, future.result(), strict=True)
+        while pending and (pending[0][2].ended.is_set() or is_full(size)):
+            yield from take_first()
+        pending.append((batch, size, BackgroundCall(partial(work, batch))))
+    while pending:
+        yield from take_first()
 
 
 def _batches(items: Iterable[tuple[_Item, int]], most: int) -> Iterator[tuple[list[_Item], int]]:
-    batch, total = [], 0
+    batch: list[_Item] = []
+    total = 0
     for item, size in items:
+        if batch and total + size > PIECE_BYTES:
+            yield batch, total
+            batch, total = [], 0
         batch.append(item)
         total += size
-        if len(batch) >= most or total >= _BATCH_BYTES:
+        if len(batch) >= most or total >= PIECE_BYTES:
             yield batch, total
             batch, total = [], 0
     if batch:

@@ -18,11 +18,11 @@ _libraries: dict[int, Any] = {}
 _lock = ProcessLock()
 
 
-def native_library() -> Any:
+def native_library(extra: str) -> Any:
     try:
         from obstore import _obstore  # noqa: PLC0415 (slow to import, and a hit on this host does not need it)
     except ImportError as error:
-        raise RemoteError(install_advice("obstore", "s3")) from error
+        raise RemoteError(install_advice("obstore", extra)) from error
     with _lock:
         if os.getpid() not in _libraries:
             _libraries[os.getpid()] = _load_copy(_obstore) if _libraries else _obstore

@@ -1,56 +1,33 @@
-"""Redis or Valkey, through redis-py. A lease is a key that expires."""
+"""Redis or Valkey, alone or as a cluster. A lease is a key that expires."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from hashlib import sha1
 from typing import Any
 
-from kernel_cache.errors import ArgumentError, RemoteError, install_advice
+from kernel_cache.errors import ArgumentError
+from kernel_cache.store.remotes.redis_client import Command, RedisClient
 from kernel_cache.store.remotes.remote import LEASE_SUFFIX, DeletingRemote, LeasingRemote, StoredObject
 from kernel_cache.store.remotes.url import RemoteUrl
 
-_CLUSTER = "it is a Redis Cluster, which kcache does not support; use one server, or a proxy in front of the cluster"
 _HASH_SCRIPT = "return redis.sha1hex(redis.call('GET', KEYS[1]) or '')"
+_CHUNK_BYTES = 1 << 20
 
 
 class RedisRemote(LeasingRemote, DeletingRemote):
-    """Keeps each object as one key, after a prefix."""
+    """Keeps each object as one key, after a prefix. Every command has one key, so any shard may hold it."""
 
     options: tuple[str, ...] = ("prefix", "expire", "lease")
     batch_size = 64
-    parallel_calls = 4
+    parallel_calls = 8
 
     def __init__(self, url: RemoteUrl, timeout: float) -> None:
         super().__init__(url, timeout)
-        try:
-            import redis  # noqa: PLC0415 (slow to import, and a hit on this host does not need it)
-        except ImportError as error:
-            raise RemoteError(install_advice("redis", "redis")) from error
-        self._refusal = redis.ResponseError
+        self._client = RedisClient(url, timeout)
         self._prefix = url.options.get("prefix", "kcache") + ":"
         self._expiry = round(url.duration("expire", 0) * 1000) or None
         self._lease = round(self.lease_seconds * 1000)
         self.expires = self._expiry is not None
-        tls: dict[str, Any] = {name: value for name, value in url.options.items() if name.startswith("ssl_")}
-        # As in redis-cli, a lone word before the @ is the password.
-        user, password = (url.user, url.password) if url.password else ("", url.user)
-        self._client: Any = redis.Redis(
-            url.host,
-            url.port or 6379,
-            int(url.path or 0),
-            username=user or None,
-            password=password or None,
-            ssl=url.scheme == "rediss",
-            ssl_check_hostname=True,
-            socket_timeout=timeout,
-            socket_connect_timeout=timeout,
-            # Once more, for a connection that the server closed while it was idle.
-            retry=redis.retry.Retry(redis.backoff.NoBackoff(), 1, (redis.ConnectionError,)),
-            protocol=2,
-            max_connections=1 << 20,  # one for each thread that asks at once
-            **tls,
-        )
 
     @classmethod
     def check_url(cls, url: RemoteUrl) -> None:
@@ -59,46 +36,50 @@ class RedisRemote(LeasingRemote, DeletingRemote):
         if not re.fullmatch("[0-9]{0,6}", url.path):
             raise ArgumentError("the path of a Redis URL is a database's number; use ?prefix= to share one")
 
-    @classmethod
-    def describe_error(cls, message: str) -> str:
-        is_redirection = re.match(r"(MOVED |ASK )?\d+ \S*:\d+$", message)
-        return _CLUSTER if is_redirection or "in cluster mode" in message else super().describe_error(message)
-
     def check(self) -> None:
-        """A server of a cluster answers for its own keys, so a listing would look whole and not be."""
-        with suppress(self._refusal):  # a lone server has no such command
-            if str(self._client.execute_command("CLUSTER INFO").get("cluster_size")) != "1":
-                raise RemoteError(_CLUSTER)
+        self._client.find_cluster()
         super().check()
 
     def get(self, name: str) -> bytes | None:
         return self.get_many([name])[0]
 
     def get_many(self, names: Sequence[str]) -> list[bytes | None]:
-        return self._all([("GET", self._prefix + name) for name in names])
+        """redis-py says nothing until an answer is whole, so a large object is asked for in chunks."""
+        keys = [self._prefix + name for name in names]
+        # Whether a key exists is asked first, so that one which is stored between the two cannot seem empty.
+        commands: list[Command] = [("EXISTS", key) for key in keys]
+        answers = self._client.all(commands + [("GETRANGE", key, 0, _CHUNK_BYTES - 1) for key in keys])
+        objects: list[bytes | None] = []
+        for key, exists, start in zip(keys, answers, answers[len(keys) :], strict=False):
+            if len(start) == _CHUNK_BYTES:
+                objects.append(self.gather(self._chunks(key, start)))
+            elif start or (exists and self._client.one("EXISTS", key)):
+                objects.append(start)
+            else:
+                objects.append(None)
+        return objects
 
     def get_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | None]:
         commands = [("GETRANGE", self._prefix + name, start, start + length - 1) for name, start, length in ranges]
-        return [data or None for data in self._all(commands)]
+        return [data or None for data in self._client.all(commands)]
 
     def has_same(self, objects: Sequence[tuple[str, bytes]]) -> list[bool]:
         """Where scripts are forbidden, the answer is an error, and so not the same."""
-        hashes = self._each([("EVAL", _HASH_SCRIPT, 1, self._prefix + name) for name, _ in objects])
+        hashes = self._client.each([("EVAL", _HASH_SCRIPT, 1, self._prefix + name) for name, _ in objects])
         ours = (sha1(data, usedforsecurity=False).hexdigest().encode() for _, data in objects)
         return [found == expected for found, expected in zip(hashes, ours, strict=True)]
 
     def touch(self, names: Sequence[str]) -> None:
-        self._all([("PEXPIRE", self._prefix + name, self._expiry) for name in names])
+        self._client.all([("PEXPIRE", self._prefix + name, self._expiry) for name in names])
 
     def delete(self, names: Sequence[str]) -> None:
-        self._all([("DEL", self._prefix + name) for name in names])
+        self._client.all([("DEL", self._prefix + name) for name in names])
 
     def list_objects(self) -> dict[str, StoredObject]:
-        self.check()
-        keys = list(self._client.scan_iter(re.sub(r"([][*?\\])", r"\\\1", self._prefix) + "*", 5000))
+        keys = self._client.keys_starting(self._prefix)
         sizes: list[Any] = []
         for start in range(0, len(keys), 5000):
-            sizes += self._each([("STRLEN", key) for key in keys[start : start + 5000]])
+            sizes += self._client.each([("STRLEN", key) for key in keys[start : start + 5000]])
         for size in sizes:
             if isinstance(size, Exception) and "WRONGTYPE" not in str(size):
                 raise size
@@ -110,41 +91,35 @@ class RedisRemote(LeasingRemote, DeletingRemote):
 
     def put_many(self, objects: Sequence[tuple[str, bytes]], *, replace: bool) -> list[bool]:
         options = (*(() if replace else ("NX",)), *(("PX", self._expiry) if self._expiry else ()))
-        return list(map(bool, self._all([("SET", self._prefix + name, data, *options) for name, data in objects])))
+        commands = [("SET", self._prefix + name, data, *options) for name, data in objects]
+        return list(map(bool, self._client.all(commands)))
 
     def acquire(self, name: str, token: str) -> str:
         key = self._prefix + name + LEASE_SUFFIX
-        if self._client.set(key, token, nx=True, px=self._lease):
+        if self._client.one("SET", key, token, "NX", "PX", self._lease):
             return token
-        return bytes(self._client.get(key) or b"").decode(errors="replace")
+        return bytes(self._client.one("GET", key) or b"").decode(errors="replace")
 
     def renew(self, name: str, token: str) -> bool:
-        return self._if_held(name, token, lambda key: self._client.pexpire(key, self._lease))
+        return self._if_held(name, token, "PEXPIRE", self._lease)
 
     def release(self, name: str, token: str) -> None:
-        self._if_held(name, token, self._client.delete)
+        self._if_held(name, token, "DEL")
 
     def close(self) -> None:
-        self._client.connection_pool.disconnect(inuse_connections=False)
+        self._client.close()
 
-    def _if_held(self, name: str, token: str, change: Callable[[str], object]) -> bool:
+    def _chunks(self, key: str, chunk: bytes) -> Iterator[bytes]:
+        done = 0
+        while chunk:
+            yield chunk
+            done += len(chunk)
+            chunk = self._client.one("GETRANGE", key, done, done + _CHUNK_BYTES - 1)
+
+    def _if_held(self, name: str, token: str, command: str, *arguments: object) -> bool:
         """In two steps, since servers may forbid transactions. At worst, that doubles a build."""
         key = self._prefix + name + LEASE_SUFFIX
-        return self._client.get(key) == token.encode() and bool(change(key))
-
-    def _each(self, commands: Sequence[tuple[object, ...]]) -> list[Any]:
-        """Send the commands in one round trip, and return each one's answer or error."""
-        pipeline = self._client.pipeline(transaction=False)
-        for command in commands:
-            pipeline.execute_command(*command)
-        return list(pipeline.execute(raise_on_error=False))  # its own error would quote the whole command
-
-    def _all(self, commands: Sequence[tuple[object, ...]]) -> list[Any]:
-        answers = self._each(commands)
-        for answer in answers:
-            if isinstance(answer, Exception):
-                raise answer
-        return answers
+        return self._client.one("GET", key) == token.encode() and bool(self._client.one(command, key, *arguments))
 
 
 class RedisTlsRemote(RedisRemote):

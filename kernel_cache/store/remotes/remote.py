@@ -1,7 +1,9 @@
 """What a remote must do. It moves named runs of bytes, and knows nothing of what they hold."""
 
+import io
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernel_cache.errors import ArgumentError
@@ -9,6 +11,7 @@ from kernel_cache.store.remotes.url import RemoteUrl
 
 LEASE_SUFFIX = ".lease"
 DRAFT_SUFFIX = ".draft"
+_PROGRESS_BYTES = 64 << 10  # or a server that sends a byte at a time could hold a job for ever
 
 
 class StoredObject(NamedTuple):
@@ -30,6 +33,7 @@ class Remote(ABC):
     # How many objects one `get_many` or `put_many` should be given, and how many of those calls to make at once.
     batch_size = 1
     parallel_calls = 16
+    progressed_at = 0.0  # when `gather` last got further, by the monotonic clock
 
     def __init__(self, url: RemoteUrl, timeout: float) -> None:
         self.url = url
@@ -65,6 +69,15 @@ class Remote(ABC):
     def get_file(self, name: str, limit: int) -> bytes | None:
         """Like `get`, for a store that may hold a plain directory of kernels. It may refuse past `limit` bytes."""
         return None
+
+    def gather(self, chunks: Iterable[bytes | memoryview]) -> bytes:
+        """Join an object's chunks as they arrive. A job goes on waiting for a `get` that makes progress in this way."""
+        whole, noted = io.BytesIO(), 0
+        for chunk in chunks:
+            whole.write(chunk)
+            if whole.tell() - noted >= _PROGRESS_BYTES:
+                noted, self.progressed_at = whole.tell(), time.monotonic()
+        return whole.getvalue()
 
     def close(self) -> None:  # noqa: B027 (not every remote keeps any)
         """Let go of idle connections."""

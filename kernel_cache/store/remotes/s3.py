@@ -1,138 +1,111 @@
-"""S3 and its kin, through obstore. A lease is made by a conditional put, and its version is its ETag."""
+"""S3 and its kin. obstore finds keys in variables and roles, and botocore is asked only about AWS's profiles."""
 
 import os
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from datetime import timedelta
-from hashlib import md5
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 from urllib.parse import unquote
 
-from kernel_cache.errors import RemoteError
-from kernel_cache.log import logger
-from kernel_cache.pack.files import MAX_OBJECT_BYTES, too_large
-from kernel_cache.store.remotes.obstore_library import native_library
+from kernel_cache.errors import RemoteError, install_advice
+from kernel_cache.pack.names import is_file_name
+from kernel_cache.store.remotes.object_store import ObjectStoreRemote
 from kernel_cache.store.remotes.remote import StoredObject
-from kernel_cache.store.remotes.url import AWS_KEY_VARIABLES, RemoteUrl, without_secrets
-from kernel_cache.store.remotes.written_leases import WrittenLeases
-from kernel_cache.units import parse_switch
+
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_PROFILE_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+# botocore renews keys 10 minutes before they run out at the latest, and obstore asks again 5 minutes before this.
+_KEYS_LAST = timedelta(minutes=9)
 
 
-class S3Remote(WrittenLeases):
-    """Keeps each object under the URL's path in a bucket."""
+class S3Remote(ObjectStoreRemote):
+    """For `s3://BUCKET/PREFIX`."""
 
-    options = ("endpoint", "region", "lease", "anonymous")
-    parallel_calls = 48
+    options = ("endpoint", "region", "profile", "lease", "anonymous")
+    extra = "s3"
+    permission_to_list = "s3:ListBucket"
 
-    def __init__(self, url: RemoteUrl, timeout: float) -> None:
-        super().__init__(url, timeout)
-        settings: Any = {name: url.options[name] for name in ("endpoint", "region") if name in url.options}
+    def open_store(self) -> Any:
+        url = self.url
+        # We delete one object at a time, and some of S3's kin cannot delete in bulk.
+        settings: dict[str, Any] = {"disable_bulk_delete": True}
+        region = url.options.get("region")
+        endpoint = url.options.get("endpoint") or next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), "")
+        credentials = None
         if url.user:
             settings |= {"access_key_id": url.user, "secret_access_key": url.password}
-        if parse_switch(url.options.get("anonymous", "no")):
-            settings["skip_signature"] = True
-        variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-        endpoint = settings.get("endpoint") or next(filter(None, map(os.environ.get, variables)), "")
+            if any(map(os.environ.get, ("AWS_SESSION_TOKEN", "AWS_TOKEN"))):  # obstore would send it with our keys
+                keys = {"access_key_id": url.user, "secret_access_key": url.password, "expires_at": None}
+                credentials = keys.copy
+        elif self._uses_profile():
+            session = self._aws_session()
+            region = region or os.environ.get("AWS_REGION") or session.get_config_variable("region")
+            endpoint = endpoint or _endpoint_of_profile(session)
+            credentials = _credentials_of(session)
+        if region:
+            settings["region"] = region
         if endpoint:
             settings["endpoint"] = endpoint
-            if os.environ.get(variables[0]):  # obstore would prefer it to any `endpoint`
+            if os.environ.get(_ENDPOINT_VARIABLES[0]):  # obstore would prefer it to any `endpoint`
                 settings["aws_endpoint_url_s3"] = endpoint
-        # obstore would also send the environment's session token, which belongs to other keys.
-        has_stray_token = url.user and any(map(os.environ.get, ("AWS_SESSION_TOKEN", "AWS_TOKEN")))
-        keys = {"access_key_id": url.user, "secret_access_key": url.password, "token": None, "expires_at": None}
-        wait = timedelta(seconds=timeout)
-        timeouts = {"connect_timeout": wait, "read_timeout": wait, "timeout": timedelta(hours=1)}
-        self._library = native_library()
-        self._store = self._library._store.S3Store(  # noqa: SLF001 (the native module has no public name)
-            url.host,
-            prefix=unquote(url.path) or None,
-            config=settings,
-            credential_provider=(lambda: keys) if has_stray_token else None,
-            client_options={"allow_http": endpoint.startswith("http://"), **timeouts},
-            retry_config={"max_retries": 2, "retry_timeout": wait},
-        )
-        self._settings = settings
-        self._has_been_let_in = self._has_warned = False
+        self._region, self._endpoint = region, endpoint
+        return self.new_store("S3Store", settings, endpoint, credentials)
 
-    @classmethod
-    def describe_error(cls, message: str) -> str:
-        message = without_secrets(message, (os.environ.get(name, "") for name in AWS_KEY_VARIABLES))
-        if found := re.search(r"<Code>(.*?)</Code>(?:\s*<Message>(.*?)</Message>)?", message):
-            return ": ".join(filter(None, found.groups()))
-        # obstore puts the system's own words deep in a dump of its error.
-        deepest = re.findall(r'message: "(.*?)"', message)[-1:]
-        return ": ".join([message.partition("\n")[0][:300].rstrip(". "), *deepest])
+    def list_despite_foreign_key(self, cause: str) -> dict[str, StoredObject]:
+        """List with botocore, and leave out the keys that kcache cannot have written."""
+        session = self._aws_session()
+        from botocore import UNSIGNED  # noqa: PLC0415 (it is slow to import, and rarely needed)
+        from botocore.config import Config  # noqa: PLC0415
 
-    def get(self, name: str) -> bytes | None:
-        found = self.get_with_version(name)
-        return found and found[0]
+        if self.url.user:
+            session.set_credentials(self.url.user, self.url.password)
+        config = Config(signature_version=UNSIGNED if self.is_anonymous else None, read_timeout=self.timeout)
+        region = self._region or os.environ.get("AWS_REGION")
+        client = session.create_client("s3", region, endpoint_url=self._endpoint or None, config=config)
+        prefix = unquote(self.url.path) + "/" if self.url.path else ""
+        objects = {}
+        for page in client.get_paginator("list_objects_v2").paginate(Bucket=self.url.host, Prefix=prefix):
+            for each in page.get("Contents", ()):
+                name = each["Key"].removeprefix(prefix)
+                if name.isprintable() and all(map(is_file_name, name.split("/"))):
+                    objects[name] = StoredObject(each["Size"], each["LastModified"].timestamp())
+        return objects
 
-    def get_with_version(self, name: str) -> tuple[bytes, Any] | None:
-        if (result := self._start_reading(name, {})) is None:
-            return None
-        if (meta := result.meta)["size"] > MAX_OBJECT_BYTES:
-            raise too_large(f"{self.url}/{name}", meta["size"], MAX_OBJECT_BYTES)
-        return result.bytes().to_bytes(), meta["e_tag"]
-
-    def get_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | None]:
-        results = (self._start_reading(name, {"range": (start, start + length)}) for name, start, length in ranges)
-        return [None if result is None else result.bytes().to_bytes() for result in results]
-
-    def has_same(self, objects: Sequence[tuple[str, bytes]]) -> list[bool]:
-        """An ETag is the MD5 of the bytes, unless the bucket encrypts with its owner's keys."""
-
-        def is_same(name: str, data: bytes) -> bool:
-            with suppress(FileNotFoundError, self._library.exceptions.PermissionDeniedError):
-                e_tag = self._library.head(self._store, name)["e_tag"]
-                return str(e_tag).strip('"') == md5(data, usedforsecurity=False).hexdigest()
+    def _uses_profile(self) -> bool:
+        """As in AWS's own tools, keys in variables outrank a profile, unless that is named in the call itself."""
+        if self.is_anonymous:
             return False
+        if "profile" in self.url.options:
+            return True
+        if os.environ.get("AWS_ACCESS_KEY_ID"):
+            return False
+        files = (os.path.expanduser(os.environ.get(name, default)) for name, default in _PROFILE_FILES.items())
+        return bool(os.environ.get("AWS_PROFILE")) or (any(map(os.path.exists, files)) and bool(find_spec("botocore")))
 
-        return [is_same(*each) for each in objects]
-
-    def list_objects(self) -> dict[str, StoredObject]:
+    def _aws_session(self) -> Any:
         try:
-            listed = [each for page in self._library.list(self._store, chunk_size=1000) for each in page]
-        except self._library.exceptions.InvalidPathError as error:
-            from kernel_cache.store.remotes.s3_listing import list_bucket  # noqa: PLC0415 (it is rarely needed)
+            from botocore.session import Session  # noqa: PLC0415 (it is slow to import, and few nodes need it)
+        except ImportError as error:
+            raise RemoteError(install_advice("botocore", self.extra)) from error
+        return Session(profile=self.url.options.get("profile"))
 
-            return list_bucket(self.url, self._settings, self.timeout, str(error).partition("\n")[0])
-        return {each["path"]: StoredObject(each["size"], each["last_modified"].timestamp()) for each in listed}
 
-    def put(self, name: str, data: bytes, *, replace: bool) -> bool:
-        return self._put(name, data, "overwrite" if replace else "create") is not None
+def _endpoint_of_profile(session: Any) -> str:
+    profile = session.get_scoped_config()
+    services = session.full_config.get("services", {}).get(profile.get("services"), {})
+    return str(services.get("s3", {}).get("endpoint_url") or profile.get("endpoint_url", ""))
 
-    def put_over(self, name: str, data: bytes, version: Any) -> Any:
-        with suppress(FileNotFoundError):  # which is how S3 answers for a version of an object that has gone
-            if result := self._put(name, data, "create" if version is None else {"e_tag": version}):
-                return result["e_tag"] or ""
-        return None
 
-    def delete(self, names: Sequence[str]) -> None:
-        for name in names:
-            with suppress(FileNotFoundError):
-                self._library.delete(self._store, name)
+def _credentials_of(session: Any) -> Callable[[], dict[str, Any]]:
+    """Finding keys may run a program or ask a server, so that is left to the first request, which has a timeout."""
+    find = cache(session.get_credentials)
 
-    def _start_reading(self, name: str, options: dict[str, Any]) -> Any:
-        try:
-            result = self._library.get(self._store, name, options=options)
-        except FileNotFoundError as error:
-            if "NoSuchBucket" in str(error):
-                raise RemoteError("there is no such bucket") from None
-            return None
-        except self._library.exceptions.PermissionDeniedError as error:
-            if "<Code>AccessDenied<" not in str(error):
-                raise
-            # That is also how S3 says "no such key" to whoever may not list the bucket.
-            if not (self._has_been_let_in or self._has_warned):
-                self._has_warned = True
-                logger().warning("kcache: %s: AccessDenied is taken for a miss; grant s3:ListBucket", self.url)
-            return None
-        self._has_been_let_in = True
-        return result
+    def current_keys() -> dict[str, Any]:
+        if (found := find()) is None:
+            raise RemoteError(f"the AWS profile {session.profile or 'default'!r} gives no keys")
+        keys = found.get_frozen_credentials()
+        pair = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
+        return pair | {"token": keys.token, "expires_at": datetime.now(UTC) + _KEYS_LAST}
 
-    def _put(self, name: str, data: bytes, mode: Any) -> Any:
-        try:
-            return self._library.put(self._store, name, data, mode=mode, use_multipart=False)
-        except (self._library.exceptions.AlreadyExistsError, self._library.exceptions.PreconditionError):
-            return None
+    return current_keys

@@ -1,14 +1,22 @@
 """A remote's URL, and how to speak of it without its credentials."""
 
+import copy
+import os
 import re
 from collections.abc import Iterable
+from typing import Self
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from kernel_cache.errors import ArgumentError
+from kernel_cache.errors import ArgumentError, DamagedError, RemoteError
+from kernel_cache.pack.files import read_file
+from kernel_cache.pack.jsonio import decode_text
 from kernel_cache.units import parse_duration, parse_switch
 
-# They stand for the credentials that an S3 URL leaves out, so they sign requests and are kept out of errors.
-AWS_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# Every kind of remote takes these, so none of them sees them.
+COMMON_OPTIONS = ("password_file", "readonly")
+# The variables that stand for the credentials that a bucket's URL leaves out.
+_SECRET_VARIABLE = r"(AWS|AZURE|GOOGLE)_\w*(KEY|KEY_ID|SECRET|TOKEN|CONNECTION_STRING)"
+_LONGEST_PASSWORD = 64 << 10
 _SHORTEST_SECRET = 3
 
 
@@ -30,14 +38,33 @@ class RemoteUrl:
         self.authority = parts.netloc.rpartition("@")[2]
         self.path = parts.path.strip("/")
         self.has_absolute_path = parts.path.startswith("/")
-        # Every kind of remote takes `readonly`, so none of them sees it.
-        self.query = "&".join(each for each in parts.query.split("&") if each.partition("=")[0] != "readonly")
+        self.query = "&".join(each for each in parts.query.split("&") if each.partition("=")[0] not in COMMON_OPTIONS)
         self.user, self.password = (unquote(each or "") for each in (parts.username, parts.password))
-        self.options = dict(parse_qsl(parts.query))
-        self.options.pop("readonly", None)
-        self.is_readonly = parse_switch(
-            dict(parse_qsl(parts.query, keep_blank_values=True)).get("readonly", "no") or "yes"
-        )
+        self.options = {name: value for name, value in parse_qsl(parts.query) if name not in COMMON_OPTIONS}
+        given = dict(parse_qsl(parts.query, keep_blank_values=True))
+        self.is_readonly = parse_switch(given.get("readonly", "no") or "yes")
+        self.password_file = given.get("password_file")
+        if self.password_file is not None:
+            if self.password:
+                raise ArgumentError("has both a password and a password_file; leave one out")
+            if not os.path.isabs(self.password_file):  # a job's processes work in different folders
+                raise ArgumentError("needs an absolute path as its password_file")
+
+    def with_password(self) -> Self:
+        """Return this URL with the password that its `password_file` holds now, if it names one."""
+        if self.password_file is None:
+            return self
+        try:
+            lines = decode_text(read_file(self.password_file, _LONGEST_PASSWORD)).strip().splitlines()
+        except OSError as error:
+            raise RemoteError(f"its password_file cannot be read: {error.strerror}") from None
+        except (DamagedError, ValueError):
+            raise RemoteError("its password_file is not a regular file with up to 64 KiB of Unicode text") from None
+        if len(lines) != 1:
+            raise RemoteError(f"its password_file has {len(lines)} lines, and should have just the password")
+        login = copy.copy(self)
+        login.password = lines[0]
+        return login
 
     def duration(self, option: str, default: float) -> float:
         """Return the seconds of an option such as `expire=30d`."""
@@ -47,6 +74,10 @@ class RemoteUrl:
         return f"{self.scheme}://{self.authority}/{self.path}".rstrip("/")
 
     __repr__ = __str__
+
+
+def secrets_of_environment() -> list[str]:
+    return [value for name, value in sorted(os.environ.items()) if re.fullmatch(_SECRET_VARIABLE, name)]
 
 
 def without_secrets(message: str, secrets: Iterable[str]) -> str:

@@ -11,9 +11,9 @@ from kernel_cache.store.catalog.choice import Choice
 from kernel_cache.store.catalog.remote_catalog import RemoteCatalog
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.entries import fetch_entries
-from kernel_cache.store.remotes.in_flight import in_flight
 from kernel_cache.store.remotes.remote import ListableRemote
-from kernel_cache.store.transfer.copy import Importer, Progress, shown
+from kernel_cache.store.transfer.importer import Importer
+from kernel_cache.store.transfer.result import Progress, shown
 
 
 def pull(connections: Sequence[Connection], importer: Importer, choice: Choice, progress: Progress | None) -> None:
@@ -31,7 +31,7 @@ def pull(connections: Sequence[Connection], importer: Importer, choice: Choice, 
             names, problems = chosen[place]
             importer.result.problems |= problems
             done |= _pull_from(
-                connection, importer, {name: place.size(name) for name in names if name not in done}, progress
+                connection, importer, {name: place.object_size(name) for name in names if name not in done}, progress
             )
             _pull_records(place, importer, names)
         elif not choice.is_filtered:
@@ -52,7 +52,7 @@ def _pull_from(
         for name, size in wanted:
             importer.pretend_to_add(name, size)
         return set(sizes)
-    for name, found in shown(in_flight(connection, wanted, fetch_entries), len(wanted), progress):
+    for name, found in shown(fetch_entries(connection, wanted, importer.find_binary), len(wanted), progress):
         if found is not None:
             importer.add(name, partial(_unless_error, found))
             done.add(name)

@@ -96,10 +96,10 @@ class Archive(OffDiskSource, Tree):
             raise DamagedError(f"{path}: is not a kernel's JSON") from None
 
     def _member(self, path: str) -> tuple[ZipReader, str, ZipMember]:
-        file, name = self._file or self._open(), path[len(self._path) + 1 :]
-        if (member := file.find(name)) is None:
+        file = self._file or self._open()
+        if (found := file.find(path[len(self._path) + 1 :])) is None:
             raise absent(path)
-        return file, name, member
+        return file, *found
 
     def _open(self) -> ZipReader:
         self._file = file = ZipReader(self._path)

@@ -10,7 +10,7 @@ from kernel_cache.pack.files import MAX_BINARY_BYTES
 from kernel_cache.pack.info import parse_info
 from kernel_cache.pack.member import MEMBER
 from kernel_cache.pack.pack import KernelPack, meaning_of
-from kernel_cache.store.formats.kpack import check_info
+from kernel_cache.store.formats.portable import check_info
 from kernel_cache.store.trees.tree import Tree
 
 _MOST_KEYS_NAMED = 5

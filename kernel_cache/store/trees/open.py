@@ -5,6 +5,11 @@ import os
 from kernel_cache.store.trees.tree import Tree
 
 
+def is_image(path: str) -> bool:
+    """Whether it names an image in a registry, which has to be fetched before it can be read."""
+    return path.startswith("oci://")
+
+
 def split_archive(path: str) -> tuple[str, str] | None:
     """The file that a path names or leads through, and the rest of the path. None for a directory."""
     file, rest = os.path.normpath(path), ""

@@ -13,7 +13,7 @@ from kernel_cache.pack.files import MAX_BINARY_BYTES, READ_FLAGS, read_start
 from kernel_cache.pack.json_info import KernelJsonInfo
 from kernel_cache.pack.member import MEMBER, check_seal, parse_untouched
 from kernel_cache.pack.read import binary_names
-from kernel_cache.store.formats.kpack import check_info
+from kernel_cache.store.formats.portable import check_info
 from kernel_cache.store.trees.listing import Listing
 from kernel_cache.store.trees.tree import Tree
 

@@ -4,6 +4,8 @@ Every read is a `pread`, so threads and forked children can share the descriptor
 """
 
 import os
+import posixpath
+import re
 import stat
 import struct
 import weakref
@@ -18,7 +20,16 @@ from kernel_cache.errors import DamagedError
 from kernel_cache.forks import cached_property
 from kernel_cache.pack.files import MAX_JSON_BYTES, READ_FLAGS, too_large
 from kernel_cache.pack.jsonio import recognise_damage
-from kernel_cache.store.formats.bundle_index import INDEX_NAME, SLOT, TRAILER_BYTES, parse_trailer, slot_check
+from kernel_cache.store.formats.bundle_index import (
+    INDEX_NAME,
+    LINK_SPAN,
+    SHARED_FOLDER,
+    SLOT,
+    TRAILER_BYTES,
+    parse_trailer,
+    slot_check,
+)
+from kernel_cache.store.formats.compression import inflate
 
 if TYPE_CHECKING:
     import zipfile
@@ -36,6 +47,7 @@ _HOMES_PER_PAGE, _SPILT_SLOTS, _MOST_PAGES = 128, 16, 512
 _SMALL_PAIR_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 _BEST_DEFLATE_RATIO = 1032
+_LONGEST_LINK = 512
 
 
 class ZipMember(NamedTuple):
@@ -94,18 +106,15 @@ class ZipReader:
         except (ValueError, OverflowError, struct.error):
             return None
 
-    def find(self, name: str) -> ZipMember | None:
-        if self.trailer is None:
-            return self.members.get(name)
-        encoded = name.encode(errors="surrogatepass")
-        digest = xxh3_64_digest(encoded)
-        for other, place in self._slots_from(int.from_bytes(digest) % self._homes):
-            if other == digest:
-                header = self._header(place - 1, name)
-                if self._read(place - 1 + _HEADER.size, header[5]) != encoded:
-                    raise DamagedError(f"{self.path}/{name}: its header in the ZIP file is damaged")
-                return ZipMember(place - 1, *header[:5])
-        return None
+    def find(self, name: str) -> tuple[str, ZipMember] | None:
+        """Return a member with its name. A link to a shared binary stands for that, and no other is followed."""
+        member = self._find(name)
+        if member is not None and member.is_link and member.size <= _LONGEST_LINK:
+            link = self.read(name, member._replace(is_link=False), _LONGEST_LINK).decode(errors="replace")
+            if re.fullmatch(rf"(\.\./)*{re.escape(SHARED_FOLDER)}/[0-9a-f]{{64}}", link):
+                name = posixpath.normpath(posixpath.join(posixpath.dirname(name), link))
+                member = self._find(name)
+        return None if member is None else (name, member)
 
     def read(self, name: str, member: ZipMember, limit: int) -> bytes:
         path = f"{self.path}/{name}"
@@ -122,17 +131,9 @@ class ZipReader:
         if member.method == _STORED:
             data = self._read(start, member.size)
         else:
-            inflater, parts, room = zlib.decompressobj(-zlib.MAX_WBITS), [], member.size + 1
-            try:
-                for chunk in self._chunks(start, member.stored_size):
-                    parts.append(inflater.decompress(chunk, room))
-                    if not (room := room - len(parts[-1])):
-                        raise DamagedError(f"{path}: inflates past its stated size of {member.size:,} bytes")
-                    if inflater.eof:
-                        break
-            except zlib.error as error:
-                raise DamagedError(f"{path}: cannot be inflated: {error}") from None
-            data = b"".join(parts)
+            data = b"".join(inflate(path, self._chunks(start, member.stored_size), member.size, has_header=False))
+            if len(data) > member.size:
+                raise DamagedError(f"{path}: inflates past its stated size of {member.size:,} bytes")
         # A binary has its sha256, and foreign JSON has nothing else.
         if len(data) != member.size or (limit <= MAX_JSON_BYTES and zlib.crc32(data) != member.crc):
             raise DamagedError(f"{path}: is damaged: it does not match its size and CRC in the ZIP file")
@@ -172,8 +173,22 @@ class ZipReader:
         for name, member in self.members.items():
             if name != INDEX_NAME:
                 digest = xxh3_64_digest(name.encode(errors="surrogatepass"))
-                if (digest, member.offset + 1) not in self._slots_from(int.from_bytes(digest) % self._homes):
+                slots = self._slots_from(int.from_bytes(digest) % self._homes)
+                if (digest, member.offset + 1) not in (slot[:2] for slot in slots):
                     raise DamagedError(f"{self.path}: the ZIP file's list of members is damaged at {name}")
+
+    def _find(self, name: str) -> ZipMember | None:
+        if self.trailer is None:
+            return self.members.get(name)
+        encoded = name.encode(errors="surrogatepass")
+        digest = xxh3_64_digest(encoded)
+        for other, place, span in self._slots_from(int.from_bytes(digest) % self._homes):
+            if other == digest:
+                header = self._header(place - 1, name)
+                if self._read(place - 1 + _HEADER.size, header[5]) != encoded:
+                    raise DamagedError(f"{self.path}/{name}: its header in the ZIP file is damaged")
+                return ZipMember(place - 1, *header[:5], span == LINK_SPAN)
+        return None
 
     def _page(self, page: int) -> bytes:
         start = self._table + page * _HOMES_PER_PAGE * SLOT.size
@@ -182,7 +197,7 @@ class ZipReader:
             self._pages[page] = slots
         return slots
 
-    def _slots_from(self, number: int) -> Iterator[tuple[bytes, int]]:
+    def _slots_from(self, number: int) -> Iterator[tuple[bytes, int, int]]:
         while True:
             slot = self._read(self._table + number * SLOT.size, SLOT.size)
             digest, place, span, check = SLOT.unpack(slot.ljust(SLOT.size))
@@ -190,7 +205,7 @@ class ZipReader:
                 raise self._bad_index()
             if not place:
                 return
-            yield digest, place
+            yield digest, place, span
             number += 1
 
     def _header(self, offset: int, name: str) -> tuple[int, int, int, int, int, int, int]:
