@@ -65,6 +65,7 @@ INTERNAL = {
     "KernelMeta.resolve",
     "KernelMod.load_elsewhere",
     "KernelMod.sizes_for",
+    "RemoteUrl.with_password",
     "Reservation.store_shared",
 }
 

@@ -58,13 +58,20 @@ def gs_endpoint():
 
 @pytest.fixture
 def no_keys(monkeypatch, tmp_path):
-    """No client finds the user's credentials, and one that asks for the machine's finds a closed port on loopback."""
+    """No client finds the user's credentials. One that looks for the machine's, or for a cloud, finds a closed port."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "IDENTITY_", "DOCKER_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     nowhere = f"127.0.0.1:{free_port()}"
-    for name in ("AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT", "AZURE_MSI_ENDPOINT"):
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    for name in (
+        "http_proxy",
+        "https_proxy",
+        "AWS_METADATA_ENDPOINT",
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT",
+        "AZURE_MSI_ENDPOINT",
+    ):
         monkeypatch.setenv(name, f"http://{nowhere}")
     for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
         monkeypatch.setenv(name, nowhere)

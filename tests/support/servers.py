@@ -178,6 +178,7 @@ def answering(answer):
 def make_certificate(openssl, folder):
     """One file with a self-signed certificate for 127.0.0.1, and its key."""
     subject = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subject += ["-addext", "basicConstraints=critical,CA:FALSE"]  # obstore refuses an authority's as a server's
     key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", "-"]
     made = subprocess.run([openssl, "req", "-x509", *key, *subject], capture_output=True, check=True)
     (folder / "server.pem").write_bytes(made.stdout)

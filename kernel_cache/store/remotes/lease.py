@@ -74,4 +74,5 @@ class Lease:
                 if not self._connection.call_briefly(lambda remote: remote.renew(self.name, self._token)):
                     return
             except KernelCacheError as error:
-                self._warn(f"{error}; the lease is not renewed, so other hosts may build the same kernel")
+                if not self._done.is_set() and self._is_answering():  # or the outage has been reported
+                    self._warn(f"{error}; the lease is not renewed, so other hosts may build the same kernel")
