@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= first_result vllm_start compilers numba_librosa first_hit bundles insert fetch_ahead verify builds beside_ccache launcher launches enqueue triton_compile startup leaks
+BENCHMARKS ?= first_result vllm_start compilers numba_librosa first_hit bundles insert fetch_ahead delivery verify builds beside_ccache launcher launches enqueue triton_compile startup leaks
 TORCH ?= 2.13.0
 RUNTIMES := $(abspath $(VENV))/runtimes-$(TORCH)
 MINDSPORE := $(abspath $(VENV))/mindspore

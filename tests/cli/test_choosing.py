@@ -140,3 +140,17 @@ def test_password_is_not_printed_wherever_it_was_typed(kcache, url, monkeypatch,
             texts += [printed("doctor"), printed("config", "--json"), printed("ls")]
     texts += [*warnings(), *(str(path) for path in Path().rglob("*")), *map(Path.read_text, Path().rglob("*.toml"))]
     assert not [text for text in texts if "ter2" in text]
+
+
+def test_each_name_is_looked_at_a_fixed_number_of_times_however_many_are_chosen(monkeypatch):
+    from kernel_cache.store.catalog import name_index
+
+    looks = []
+    monkeypatch.setattr(name_index, "label_of", lambda name: looks.append(name) or name[:-33])
+    monkeypatch.setattr(name_index, "fnmatchcase", lambda name, _pattern: looks.append(name))
+    names = [f"chip{number}/k_{number:06x}{'0' * 26}" for number in range(300)]
+    index = name_index.NameIndex(names)
+    for name in names:
+        for pattern in (name[:-33], name[:-26], name.partition("/")[0], name.partition("/")[2]):
+            assert index.matches(pattern, is_narrow=True) == [name]
+    assert len(looks) == len(names)
