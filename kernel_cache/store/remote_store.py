@@ -23,7 +23,7 @@ from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.outages import PAUSE_SECONDS, OutageNote
 from kernel_cache.store.outcomes import ABSENT, REMOTE, Hit, Miss, reason_of
 from kernel_cache.store.remotes.connection import Connection, NoAnswerError
-from kernel_cache.store.remotes.entries import Download, begin_download, complete
+from kernel_cache.store.remotes.entries import Download, complete, get_entry
 from kernel_cache.store.remotes.lease import Lease
 from kernel_cache.store.remotes.piece_sender import Parcel, PieceSender
 from kernel_cache.store.remotes.remote import LeasingRemote, WritableRemote
@@ -160,15 +160,18 @@ class RemoteStore:
         return self._may_upload and self._clock.monotonic() >= self._writes_resume
 
     def _download(self, name: str) -> Download | KernelPack | None:
-        found = self._read(partial(begin_download, name=name))
-        if isinstance(found, Download) and found.large_files:
+        found = self._read(partial(get_entry, name=name))
+        if not isinstance(found, bytes):
+            return found
+        download = Download(self.connection.url, name, found)
+        if download.large_files:
             try:
-                with self.right_of_way.taken(sum(file.size for file in found.large_files)):
-                    complete(self.connection, found, self.find_binary, is_for_a_job=True)
+                with self.right_of_way.taken(sum(file.size for file in download.large_files)):
+                    complete(self.connection, download, self.find_binary, is_for_a_job=True)
             except RemoteError as error:
                 self._pause(error, reads_too=True)
                 return None
-        return found
+        return download
 
     def _send(self, name: str, encoded: Encoded, replace: bool) -> bool:
         """The object follows its pieces, so that it never leads to one that is still to come."""

@@ -3,12 +3,15 @@
 # zstandard is imported where it is used, since a hit in a bundle needs only zlib.
 # ruff: noqa: PLC0415
 
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 
 from kernel_cache.errors import DamagedError
 
 _LEVEL = 3  # zstd's default, which is far quicker than any compile
+_LARGEST_WINDOW = 8 << 20  # four times what that level needs
+_of_thread = threading.local()
 
 
 def compress(data: bytes | memoryview) -> bytes:
@@ -18,16 +21,44 @@ def compress(data: bytes | memoryview) -> bytes:
     return ZstdCompressor(_LEVEL, write_checksum=True).compress(data)
 
 
-def decompress(shown: str, frame: bytes | memoryview, limit: int) -> bytes:
-    """Undo `compress`. A frame that states no size, or more than `limit` bytes, is refused before it is inflated."""
-    from zstandard import ZstdDecompressor, ZstdError, frame_content_size
+class Decompressing:
+    """Reads what `compress` was given, part by part. A thread may use one at a time.
 
-    try:
-        if not 0 <= frame_content_size(frame) <= limit:
+    A frame that states no size, or more than `limit` bytes, is refused before it is inflated. `left` counts down.
+    """
+
+    def __init__(self, shown: str, frame: bytes | memoryview, limit: int) -> None:
+        from zstandard import ZstdDecompressor, ZstdError, frame_content_size
+
+        self._shown = shown
+        self._failure = ZstdError
+        try:
+            self.left = frame_content_size(frame)
+        except ZstdError:
+            raise cut_short(self._shown) from None
+        if not 0 <= self.left <= limit:
             raise DamagedError(f"{shown}: is damaged: it would inflate past the {limit:,} bytes that it should have")
-        return ZstdDecompressor().decompress(frame, allow_extra_data=False)
-    except ZstdError:
-        raise DamagedError(f"{shown}: is cut short or damaged") from None
+        # New memory costs a small hit more than inflating does, so each thread keeps its decompressor's.
+        if not hasattr(_of_thread, "decompressor"):
+            _of_thread.decompressor = ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
+        self._reader = _of_thread.decompressor.stream_reader(frame)
+
+    def read(self, size: int) -> bytes:
+        """Return just that many bytes. The read that takes the last of them also checks the frame's checksum."""
+        if size > self.left:
+            raise cut_short(self._shown)
+        self.left -= size
+        try:
+            data: bytes = self._reader.read(size)
+            if len(data) == size and (self.left or not self._reader.read(1)):
+                return data
+        except self._failure:
+            pass
+        raise cut_short(self._shown)
+
+
+def cut_short(shown: str) -> DamagedError:
+    return DamagedError(f"{shown}: is cut short or damaged")
 
 
 def inflate(shown: str, chunks: Iterable[bytes], limit: int, *, has_header: bool) -> Iterator[bytes]:

@@ -20,7 +20,7 @@ import orjson
 from kernel_cache.errors import DamagedError, NewerFormatError
 from kernel_cache.pack.files import MAX_BINARY_BYTES, MAX_JSON_BYTES, MAX_OBJECT_BYTES, too_large
 from kernel_cache.pack.names import FILES_SUFFIX, REQUEST_LABEL
-from kernel_cache.store.formats.compression import compress, decompress
+from kernel_cache.store.formats.compression import Decompressing, compress, cut_short
 from kernel_cache.store.formats.pieces import PIECE_BYTES, LargeFile
 from kernel_cache.store.formats.portable import NamedFiles
 from kernel_cache.store.sharing import LEAST_SHARED_BYTES
@@ -33,6 +33,7 @@ _HEAD_START = len(_SECOND) + _LENGTH.size
 _PEEK_BYTES = 2048  # holds most JSON with what follows it, and next to nothing of a binary
 _LONGEST_PATH = 4096
 _MOST_HEAD_BYTES = 64 << 20
+_MOST_FILES = 100_000  # more than an entry's JSON has room to list
 _BODY_BUDGET = 900_000  # so that, with its head, the object is no larger than a piece
 
 
@@ -89,12 +90,12 @@ def encode_object(files: NamedFiles) -> Encoded:
 def decode_object(shown: str, data: bytes) -> Decoded:
     """Take an object apart. Nothing is verified yet."""
     if _is_first_version(shown, data):
-        return Decoded(_split(shown, data, len(_FIRST)), {})
+        return Decoded(_read_files(shown, _Plain(shown, data, len(_FIRST))), {})
     head_end = _head_end(shown, data)
     outline = _read_head(shown, data[_HEAD_START:head_end])
     room = MAX_OBJECT_BYTES - sum(file.size for file in outline.large_files.values())
-    body = decompress(shown, memoryview(data)[head_end:], room)
-    return Decoded(outline.texts | _split(shown, body, 0), outline.large_files)
+    body = _read_files(shown, Decompressing(shown, memoryview(data)[head_end:], room))
+    return Decoded(outline.texts | body, outline.large_files)
 
 
 def read_outline(shown: str, size: int, *, with_requests: bool) -> Generator[tuple[int, int], bytes, Outline]:
@@ -108,7 +109,7 @@ def read_outline(shown: str, size: int, *, with_requests: bool) -> Generator[tup
         return (yield from _outline_of_first_version(shown, size, start, with_requests))
     head_end = _head_end(shown, start)
     if head_end >= min(size, _MOST_HEAD_BYTES):
-        raise _damaged(shown)
+        raise cut_short(shown)
     if head_end > len(start):
         start += yield len(start), head_end - len(start)
     return _read_head(shown, start[_HEAD_START:head_end])
@@ -126,40 +127,54 @@ def _joined(files: Iterable[tuple[str, bytes]]) -> bytes:
     return b"".join(each for part in parts for each in (_LENGTH.pack(len(part)), part))
 
 
-def _split(shown: str, data: bytes, at: int) -> dict[str, bytes]:
-    parts = []
-    while at + _LENGTH.size <= len(data):
-        start = at + _LENGTH.size
-        at = start + _LENGTH.unpack_from(data, at)[0]
-        parts.append(data[start:at])
-        # A path is a word or more, so a long run of zeros is refused at once.
-        if len(parts) % 2 and len(parts) > 1 and not parts[-1]:
-            raise _damaged(shown)
-    if at != len(data) or len(parts) % 2:
-        raise _damaged(shown)
-    return {path.decode(errors="replace"): part for path, part in zip(parts[::2], parts[1::2], strict=True)}
+class _Plain:
+    """Reads bytes that are not compressed, as `Decompressing` does those that are."""
+
+    def __init__(self, shown: str, data: bytes, start: int) -> None:
+        self._shown, self._data = shown, data
+        self.left = len(data) - start
+
+    def read(self, size: int) -> bytes:
+        if size > self.left:
+            raise cut_short(self._shown)
+        start = len(self._data) - self.left
+        self.left -= size
+        return self._data[start : start + size]
+
+
+def _read_files(shown: str, reader: _Plain | Decompressing) -> dict[str, bytes]:
+    def next_part() -> bytes:
+        return reader.read(_LENGTH.unpack(reader.read(_LENGTH.size))[0])
+
+    files: dict[str, bytes] = {}
+    while reader.left:
+        path = next_part().decode(errors="replace")
+        if path in files or len(files) >= _MOST_FILES:
+            raise cut_short(shown)
+        files[path] = next_part()
+    return files
 
 
 def _head_end(shown: str, start: bytes) -> int:
     if len(start) < _HEAD_START:
-        raise _damaged(shown)
+        raise cut_short(shown)
     return _HEAD_START + int(_LENGTH.unpack_from(start, len(_SECOND))[0])
 
 
 def _read_head(shown: str, head: bytes) -> Outline:
-    texts = _split(shown, decompress(shown, head, _MOST_HEAD_BYTES), 0)
+    texts = _read_files(shown, Decompressing(shown, head, _MOST_HEAD_BYTES))
     try:
         table = [(path, size, digest) for path, (size, digest) in orjson.loads(texts.pop("")).items()]
     except (LookupError, TypeError, ValueError, AttributeError):
-        raise _damaged(shown) from None
+        raise cut_short(shown) from None
     outline = Outline({path: len(text) for path, text in texts.items()}, texts, {})
     for path, size, digest in table:
         if type(size) is not int or not 0 <= size <= MAX_BINARY_BYTES:
-            raise _damaged(shown)
+            raise cut_short(shown)
         outline.sizes[path] = size
         if digest is not None:
             if not (isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest)):
-                raise _damaged(shown)
+                raise cut_short(shown)
             outline.large_files[path] = LargeFile(digest, size)
     if sum(outline.sizes.values()) > MAX_OBJECT_BYTES:
         raise too_large(shown, sum(outline.sizes.values()), MAX_OBJECT_BYTES)
@@ -177,7 +192,7 @@ def _outline_of_first_version(
         if length <= limit and at + length > start + len(window):
             start, window = at, (yield at, length + _PEEK_BYTES // 4)
         if length > limit or at + length > min(start + len(window), size):
-            raise _damaged(shown)
+            raise cut_short(shown)
         return window[at - start : at - start + length]
 
     outline, at = Outline({}, {}, {}), len(_FIRST)
@@ -187,7 +202,7 @@ def _outline_of_first_version(
         path, (length,) = header[:path_size].decode(errors="replace"), _LENGTH.unpack(header[path_size:])
         at += _LENGTH.size + len(header)
         if path in outline.sizes or at + length > size:
-            raise _damaged(shown)
+            raise cut_short(shown)
         if not outline.sizes or path.endswith(".info"):
             outline.texts[path] = text = yield from take(at, length, MAX_JSON_BYTES)
             with_requests = with_requests or b'"magic":' in text
@@ -203,7 +218,3 @@ def _is_first_version(shown: str, start: bytes) -> bool:
     if start.startswith(_TAG) and start[len(_TAG) : _PEEK_BYTES].partition(b"\n")[0].isdigit():
         raise NewerFormatError(f"{shown}: has a later format; upgrade kcache")
     raise DamagedError(f"{shown}: is not an entry that kcache stored")
-
-
-def _damaged(shown: str) -> DamagedError:
-    return DamagedError(f"{shown}: is cut short or damaged")

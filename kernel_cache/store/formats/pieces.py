@@ -9,7 +9,7 @@ import struct
 from typing import NamedTuple
 
 from kernel_cache.errors import DamagedError
-from kernel_cache.store.formats.compression import compress, decompress
+from kernel_cache.store.formats.compression import Decompressing, compress
 
 PIECE_BYTES = 1_000_000  # which stays under 1 MiB even if it does not compress, and no server is known to take less
 _TAG = b"kcache piece 1\n"
@@ -56,7 +56,7 @@ def decode_piece(shown: str, piece: Piece, data: bytes | None) -> bytes:
     shown = f"{shown}: its piece {piece.name}"
     if uploaded_at(data) is None:
         raise DamagedError(f"{shown}: is not one that kcache stored")
-    return decompress(shown, memoryview(data)[PIECE_HEADER_BYTES:], piece.size)
+    return Decompressing(shown, memoryview(data)[PIECE_HEADER_BYTES:], piece.size).read(piece.size)
 
 
 def uploaded_at(start: bytes | None) -> int | None:

@@ -51,7 +51,7 @@ def portable_files(
 
 
 def check_info(pack: KernelPack) -> None:
-    if pack.member.get("info_sha256") is not None and pack.read_info() is None:
+    if pack.read_info() is None and pack.member.get("info_sha256") is not None:
         raise DamagedError(f"{pack.path}: its .info is missing, or does not match its sha256")
 
 

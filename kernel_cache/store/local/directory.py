@@ -181,6 +181,9 @@ class Directory:
             if not self.in_its_folder(base, lambda: link_unless_taken(binary, base + pack.suffix)):
                 return None
             try:
+                if pack.files:
+                    with suppress(OSError):  # the first move would make it too, after failing twice
+                        self.make_folder(base + FILES_SUFFIX)
                 for draft, path in moves:
                     self._move_into_entry(base, draft, path)
                 self._rename(json_draft, base + ".json")

@@ -63,6 +63,8 @@ class Connection:
 
     @property
     def remote(self) -> Remote:
+        if remote := self._existing(self._login.password):
+            return remote
         if not self._remotes:
             self._login = self._worded(self.url.with_password)
         login = self._login
@@ -73,7 +75,7 @@ class Connection:
     @property
     def progressed_at(self) -> float:
         """When a transfer last got further, by the monotonic clock."""
-        remotes = filter(None, (each.existing() for each in list(self._remotes.values())))
+        remotes = filter(None, map(self._existing, list(self._remotes)))
         return max([self._moved_at, *(remote.progressed_at for remote in remotes)])
 
     def note_moved(self, size: int) -> None:
@@ -114,10 +116,12 @@ class Connection:
         return "its URL says readonly" if self.url.is_readonly and issubclass(ability, WritableRemote) else None
 
     def close(self) -> None:
-        for remotes in list(self._remotes.values()):
-            if remote := remotes.existing():
-                with suppress(Exception):  # nothing is lost by it
-                    remote.close()
+        for remote in filter(None, map(self._existing, list(self._remotes))):
+            with suppress(Exception):  # nothing is lost by it
+                remote.close()
+
+    def _existing(self, password: str) -> Remote | None:
+        return self._remotes[password].existing() if password in self._remotes else None
 
     def _worded(self, action: Callable[[], _Value]) -> _Value:
         try:

@@ -68,18 +68,19 @@ def get_objects(connection: Connection, remote: Remote, names: Sequence[str]) ->
     return objects
 
 
-def begin_download(remote: Remote, name: str) -> Download | KernelPack | None:
+def get_entry(remote: Remote, name: str) -> bytes | KernelPack | None:
     """Fetch an entry's object. Without one, look for the entry as the files of a plain directory."""
     data = remote.get(name + OBJECT_SUFFIX)
-    return _plain_entry(remote, name) if data is None else Download(remote.url, name, data)
+    return _plain_entry(remote, name) if data is None else data
 
 
 def fetch_entry(connection: Connection, name: str, find: FindFile = no_file) -> KernelPack | None:
-    found = connection.call(partial(begin_download, name=name))
-    if not isinstance(found, Download):
+    found = connection.call(partial(get_entry, name=name))
+    if not isinstance(found, bytes):
         return found
-    complete(connection, found, find)
-    return found.take_pack()
+    download = Download(connection.url, name, found)
+    complete(connection, download, find)
+    return download.take_pack()
 
 
 def fetch_entries(
