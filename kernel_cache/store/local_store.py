@@ -74,7 +74,7 @@ class LocalStore:
     def has_room(self, pack: KernelPack, record_size: int) -> bool:
         """Whether storing this pack and its dependency record would evict nothing."""
         size = pack.total_size + len(pack.read_info() or b"") + record_size
-        if (twin := hinted_path(self.directory.root, pack.sha256)) and os.path.exists(twin):
+        if hinted_path(self.directory.root, pack.sha256):
             size -= len(pack.binary)
         return self._evictor.has_room(size)
 

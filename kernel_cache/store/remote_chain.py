@@ -44,3 +44,4 @@ class RemoteChain:
     def close(self) -> None:
         for store in self.stores:
             store.connection.close()
+            store.connection_for_commands.close()

@@ -51,7 +51,8 @@ class RemoteStore:
         trouble: Trouble,
         clock: Clock,
     ) -> None:
-        self.connection = Connection(url, settings.remote_timeout)
+        self.connection = Connection(url, settings.remote_timeout, is_for_a_job=True)
+        self.connection_for_commands = Connection(url, settings.remote_timeout)
         # Hosts that trust as this one does would wait for an unsigned build, and then refuse it.
         is_refused = settings.trusted_keys is not None and settings.signing_key is None
         is_allowed = not (url.is_readonly or settings.remote_readonly or settings.readonly or is_refused)
@@ -78,7 +79,7 @@ class RemoteStore:
         self.find_binary = partial(read_binary, settings.directory)
         may_lock = settings.job is not None and settings.directory is not None and not settings.readonly
         self.right_of_way = RightOfWay(Directory.of(settings, clock) if may_lock else None)
-        self._pieces = PieceSender(self.connection, is_for_a_job=True)
+        self._pieces = PieceSender(self.connection)
 
     def fetch(self, name: str, digest: str) -> Hit | Miss:
         """Fetch and verify the entry of this key."""
@@ -167,7 +168,7 @@ class RemoteStore:
         if download.large_files:
             try:
                 with self.right_of_way.taken(sum(file.size for file in download.large_files)):
-                    complete(self.connection, download, self.find_binary, is_for_a_job=True)
+                    complete(self.connection, download, self.find_binary)
             except RemoteError as error:
                 self._pause(error, reads_too=True)
                 return None

@@ -304,7 +304,7 @@ class Tiers:
             self.add_to_job(name, query.record.name if query.record else None, pack.total_size)
 
     def _has_waited_for_fetcher(self, query: Query) -> bool:
-        return self._fetcher is not None and self._fetcher.wait_for(query.name, self.settings.remote_timeout)
+        return self._fetcher is not None and self._fetcher.wait_for(query.name)
 
     def _look_again(self, query: Query) -> Hit | Miss:
         """On a network file system, the first look may have had an old answer."""

@@ -91,11 +91,22 @@ def test_password_that_is_replaced_while_a_job_runs_is_read_again(need, tmp_path
             tmp_path / "a", remote=f"redis://127.0.0.1:{port}?password_file={tmp_path}/password", strict=True
         )
         assert cache.search(KEY) is None
+        (tmp_path / "password").write_text("")
+        assert cache.search(KEY) is None
         client = redis.Redis("127.0.0.1", port, password="first", single_connection_client=True)
         client.config_set("requirepass", "second"), client.client_kill_filter(_type="normal", skipme=True)
         (tmp_path / "password").write_text("second")
         cache.insert(KEY, make_pack())
         assert len(client.keys()) == 1
+
+
+def test_new_password_reaches_a_host_that_answers_a_wrong_one_as_it_does_a_miss(tmp_path):
+    with web_server(tmp_path, handler=answering(lambda _: (403, {}, b""))) as server:
+        cache = KernelCache(tmp_path / "a", remote=f"{server.url}?password_file={tmp_path}/password")
+        for password in ("first", "second"):
+            (tmp_path / "password").write_text(password)
+            cache.search(KEY)
+    assert len({each.headers["Authorization"] for each in server.requests}) == 2
 
 
 @pytest.mark.parametrize("way", ["default", "variable", "option", "program"])

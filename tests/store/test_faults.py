@@ -93,7 +93,7 @@ def in_own_mounts(script, root, need, unavailable):
 import sys
 from kernel_cache import KernelCache, KernelCacheError, KernelKey, KernelPack
 def ask(cache, n):
-    return cache.get_or_build(KernelKey("k", {"n": n}), lambda: KernelPack.create("k", bytes(100_000)))
+    return cache.get_or_build(KernelKey("k", {"n": n}), lambda: KernelPack.create("k", bytes([n]) * 100_000))
 cache = KernelCache(sys.argv[1])
 print([len(ask(cache, n).binary) for n in range(20)] == [100_000] * 20, cache.stats()["entries"])
 try:

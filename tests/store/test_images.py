@@ -125,12 +125,14 @@ def test_image_that_another_tool_has_rewritten(filled, image, skopeo, tmp_path, 
 
 
 def layer_of(members):
-    """A member is a file's bytes, or a link's target as text."""
+    """A member is a file's bytes, a link's target as text, or None for a folder."""
     with tarfile.open(fileobj=(written := io.BytesIO()), mode="w") as archive:
         for name, content in members.items():
             member = tarfile.TarInfo(name)
             if isinstance(content, str):
                 member.type, member.linkname, content = tarfile.SYMTYPE, content, b""
+            elif content is None:
+                member.type, content = tarfile.DIRTYPE, b""
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return written.getvalue()
@@ -154,6 +156,7 @@ def test_later_layers_replace_and_delete_and_no_link_leads_out(cache, root, kcac
         cache.insert(name, make_pack(name.encode()))
     files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*.[jo]*") if path.is_file()}
     upper = {"old/new.txt": b"", "old/.wh..wh..opq": b"", ".wh.revoked.json": b"", "outside.o": str(root / "outside.o")}
+    files["opt"], upper["opt"], upper["opt/file"] = b"a file that becomes a folder", None, b""
     upper |= {"linked.o": ".shared/binary", ".shared/binary": b"linked"}
     with web_server(tmp_path, handler=serving(layer_of(files), layer_of(upper))[0]) as server:
         report = ask(kcache, "--dir", "node", "import", server.url.replace("http", "oci") + "/k", status=1)

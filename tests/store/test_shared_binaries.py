@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import redis
 import zstandard
 
 from kernel_cache import DamagedError, KernelCache, KernelKey, KernelMeta, KernelPack
@@ -18,7 +19,7 @@ from kernel_cache.store.formats.kpack import decode_object, encode_object
 from kernel_cache.store.formats.pieces import LargeFile, decode_piece, encode_piece
 
 from support.samples import make_pack, never_build
-from support.sites import on_a_server, writable
+from support.sites import PASSWORD, on_a_server, writable
 
 SIZE = 1_500_000  # two pieces
 BINARY, OTHER_BINARY = (random.Random(seed).randbytes(SIZE) for seed in (1, 2))
@@ -65,6 +66,13 @@ def test_eviction_goes_on_until_the_binary_is_really_freed(root):
 def test_links_from_outside_do_not_make_the_cache_seem_smaller(cache, root, tmp_path):
     fill(cache)
     subprocess.run(["cp", "-al", root, tmp_path / "backup"], check=True)
+    assert is_one_copy(cache.stats()["bytes"])
+
+
+def test_binary_is_found_again_after_its_newest_kernel_has_gone(cache):
+    fill(cache)
+    cache.remove(KEYS[-1])
+    cache.insert("later", kernel(0))
     assert is_one_copy(cache.stats()["bytes"])
 
 
@@ -181,6 +189,17 @@ def test_prune_takes_old_pieces_of_no_entry_unless_a_later_format_may_use_them(s
     site.remote.delete(["later.kpack"])
     kcache("prune", "--remote", site.url, "--max-entries", "9")
     assert set(site.pieces()) == in_use | {new.name, foreign}
+
+
+@pytest.mark.parametrize("site", ["cluster"], indirect=True)
+def test_user_who_may_not_ask_about_the_cluster_still_sees_who_else_has_the_binary(site, cluster_ports, kcache):
+    rules = ["on", ">limited", "~*", "+@read", "+@write", "+@connection", "+cluster|slots"]
+    for port in cluster_ports:
+        redis.Redis("127.0.0.1", port, password=PASSWORD).execute_command("ACL", "SETUSER", "limited", *rules)
+    fill(site.host())
+    limited = site.url.replace(f":{PASSWORD}@", "limited:limited@")
+    kcache("rm", *(key.name for key in KEYS[1:]), "--remote", limited)
+    assert "1 ok" in kcache("verify", "--remote", limited).stdout
 
 
 @pytest.mark.parametrize("site", ["redis"], indirect=True)

@@ -11,9 +11,10 @@ import threading
 import pytest
 
 from kernel_cache import KernelCache, KernelKey
+from kernel_cache.store.formats.kpack import encode_object
 from kernel_cache.store.formats.portable import portable_files
 
-from support.processes import eventually, tagged_pack
+from support.processes import PATIENCE, eventually, tagged_pack, together
 from support.samples import make_pack, never_build
 from support.servers import answering, redis_server, relay, web_server
 from support.sites import on_a_server
@@ -64,6 +65,34 @@ def test_so_does_one_from_a_static_host(cache, root, tmp_path):
             KernelCache(tmp_path / "node", remote=url, remote_timeout=TIMEOUT, strict=True).search(LARGE)
             == large_pack()
         )
+
+
+@on_redis_and_s3
+def test_processes_that_share_the_link_each_take_longer_than_the_timeout_over_one_piece(site):
+    def run(rank):
+        key, pack = KernelKey("k", {"n": rank}), large_pack(rank, 1_000_000)
+        site.host(remote=network.url, remote_timeout=TIMEOUT, strict=True).insert(key, pack)
+        return site.host(remote=network.url, remote_timeout=TIMEOUT, strict=True).search(key) == pack
+
+    with site.behind(bytes_per_second=2e6) as network:
+        assert together(6, run) == [True] * 6
+
+
+def test_piece_that_never_ends_is_given_up_though_the_remote_answers(cache, tmp_path, warnings):
+    stored, ended = (
+        encode_object(portable_files(LARGE.name, cache.insert(LARGE, large_pack()), None)),
+        threading.Event(),
+    )
+
+    def answer(request):
+        if request.path.endswith(".piece"):
+            ended.wait(PATIENCE)
+        return (200, {}, stored.data) if request.path.endswith(".kpack") else (404, {}, b"")
+
+    with web_server(tmp_path, handler=answering(answer)) as server:
+        assert KernelCache(tmp_path / "node", remote=server.url, remote_timeout=0.5).search(LARGE) is None
+        ended.set()
+    assert ["no answer within" in warning for warning in warnings()] == [True]
 
 
 @on_redis_and_s3

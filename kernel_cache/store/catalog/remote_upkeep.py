@@ -93,9 +93,9 @@ def _sizes(catalog: RemoteCatalog, names: Iterable[str]) -> dict[str, int]:
 
 def _pieces_of_only(catalog: RemoteCatalog, names: Sequence[str]) -> list[str]:
     pieces = catalog.pieces_of(names)
-    if pieces:  # only then is every other entry's outline read
-        pieces -= catalog.pieces_of(set(catalog.names()).difference(names))
-    return list(pieces)
+    if not pieces or catalog.may_hide_pieces():  # which reads the outline of every entry
+        return []
+    return list(pieces - catalog.pieces_of(set(catalog.names()).difference(names)))
 
 
 def _abandoned_pieces(catalog: RemoteCatalog, now: float) -> list[str]:

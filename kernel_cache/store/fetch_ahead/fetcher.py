@@ -6,7 +6,6 @@ list cannot cause a wrong hit. Nor can it cause an eviction: what the directory 
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -28,8 +27,7 @@ from kernel_cache.store.lookup import Lookup
 from kernel_cache.store.put import Put, key_of
 from kernel_cache.store.remote_chain import RemoteChain
 from kernel_cache.store.remote_store import RemoteStore
-from kernel_cache.store.remotes.connection import Connection
-from kernel_cache.store.remotes.entries import MOST_WAITING_BYTES, Download, completed, get_objects
+from kernel_cache.store.remotes.entries import MOST_WAITING_BYTES, Download, completed
 from kernel_cache.store.remotes.in_flight import call_for_all, in_flight
 from kernel_cache.store.trees.tree import Tree
 
@@ -63,18 +61,14 @@ class Fetcher:
         with suppress(RuntimeError):  # no thread can be had
             threading.Thread(target=self._run, name="kcache-fetch-ahead", daemon=True).start()
 
-    def wait_for(self, name: str, timeout: float) -> bool:
-        """Wait while this entry or base key is on its way and makes progress. Return whether it may have arrived."""
+    def wait_for(self, name: str) -> bool:
+        """If this entry or base key is on its way, wait for it. Return whether it may have arrived."""
         if self._pid != os.getpid() or self._stopped.is_set():
             return False
         with self._changed:
             self._awaited.append(name)
             try:
-                since = time.monotonic()
-                while not self._changed.wait_for(lambda: name not in self._coming, timeout):
-                    if all(store.connection.progressed_at <= since for store in self._remotes.stores):
-                        self._stop()
-                    since = time.monotonic()
+                self._changed.wait_for(lambda: name not in self._coming)  # the thread's own waits have timeouts
             finally:
                 self._awaited.remove(name)
             self._left_to_the_job.add(name)
@@ -138,8 +132,7 @@ class Fetcher:
         connection, kept = store.connection, dict[str, list[str]]()
         waiting: dict[Download, tuple[Use, bytes | None]] = {}
         waiting_bytes = 0
-        get = partial(_get_objects, connection)
-        for use, (data, record) in in_flight(connection, self._asked(store, uses), get, is_for_a_job=True):
+        for use, (data, record) in in_flight(connection, self._asked(store, uses), _get_objects):
             download = None
             with suppress(KernelCacheError):
                 download = Download(connection.url, use.entry, data) if data else None
@@ -177,10 +170,10 @@ class Fetcher:
             if lock := locks.pop(download, None):
                 lock.release()
 
-        steering: dict[str, Any] = {"may_start": may_start, "before_each_piece": partial(self._give_way, store)}
+        give_way = partial(self._give_way, store)
         try:
             for download in completed(
-                store.connection, list(waiting), store.find_binary, is_for_a_job=True, **steering
+                store.connection, list(waiting), store.find_binary, may_start=may_start, before_each_piece=give_way
             ):
                 use, record = waiting[download]
                 self._arrive(store, use, download, record, kept)
@@ -247,11 +240,11 @@ class Fetcher:
         return True
 
 
-def _get_objects(connection: Connection, remote: Any, uses: Sequence[Use]) -> list[tuple[bytes | None, bytes | None]]:
+def _get_objects(remote: Any, uses: Sequence[Use]) -> list[tuple[bytes | None, bytes | None]]:
     names = [use.entry + OBJECT_SUFFIX for use in uses] + [use.record for use in uses if use.record]
     objects = {}
     with suppress(DamagedError):
-        objects = dict(zip(names, get_objects(connection, remote, names), strict=True))
+        objects = dict(zip(names, remote.get_many(names), strict=True))
     return [(objects.get(use.entry + OBJECT_SUFFIX), objects.get(use.record or "")) for use in uses]
 
 

@@ -19,7 +19,7 @@ import orjson
 from zstandard import ZstdDecompressor, ZstdError
 
 from kernel_cache.errors import DamagedError, brief
-from kernel_cache.pack.files import MAX_BINARY_BYTES, too_large
+from kernel_cache.pack.files import MAX_BINARY_BYTES
 from kernel_cache.store.formats.portable import NamedFiles
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
@@ -142,7 +142,12 @@ class Unpacker:
             for member in archive:
                 self._count(member)
                 path = self._path(member.name)
-                if member.isreg() and not os.path.basename(path).startswith(_DELETED):
+                if member.isdir():
+                    if not os.path.isdir(path):
+                        _delete(path)
+                elif member.size > MAX_BINARY_BYTES:  # no kernel's file is as large
+                    _delete(path)
+                elif member.isreg() and not os.path.basename(path).startswith(_DELETED):
                     with open(_made_room(path), "xb") as written:
                         shutil.copyfileobj(archive.extractfile(member), written)  # type: ignore[arg-type]
                 elif member.islnk():
@@ -166,8 +171,6 @@ class Unpacker:
             raise DamagedError(f"{self._shown}: has a layer that is not a whole tar file: {error}") from None
 
     def _count(self, member: tarfile.TarInfo) -> None:
-        if member.size > MAX_BINARY_BYTES:
-            raise too_large(f"{self._shown}/{member.name}", member.size, MAX_BINARY_BYTES)
         self._bytes += member.size
         self._files += 1
         if self._bytes > MOST_IMAGE_BYTES or self._files > _MOST_IMAGE_FILES:

@@ -1,7 +1,8 @@
 """Finding a binary in the directory by its hash, so that it is neither stored nor fetched a second time.
 
-The file `.kcache/binaries/ABC` names the binary that was last stored of those whose sha256 starts with ABC. So there
-are never more than 4,096 hints, and none needs deleting. A hint may be stale or torn: the bytes are always checked.
+The file `.kcache/binaries/ABC` is for the binary that was last stored of those whose sha256 starts with ABC. So there
+are never more than 4,096 hints, and none needs deleting. A hint has the hash and the binary's latest paths, each ended
+by a zero byte, and then one more zero byte. It may be stale or torn, so the binary's bytes are always checked.
 """
 
 import os
@@ -15,7 +16,7 @@ from kernel_cache.pack.names import check_name
 from kernel_cache.store.sharing import LEAST_SHARED_BYTES
 from kernel_cache.store.state_folder import STATE_FOLDER
 
-_LONGEST_HINT = 4096
+_MOST_PATHS, _LONGEST_HINT = 16, 16 << 10
 
 
 def hint_path(root: str, digest: str) -> str:
@@ -24,19 +25,17 @@ def hint_path(root: str, digest: str) -> str:
 
 def write_hint(root: str, digest: str, relative_path: str) -> None:
     """The file is overwritten and not truncated, since ext4 waits for the disk after a truncation."""
+    paths = list(dict.fromkeys([relative_path, *_hinted(root, digest)]))[:_MOST_PATHS]
     descriptor = os.open(hint_path(root, digest), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
     try:
-        os.pwrite(descriptor, os.fsencode(f"{digest}{relative_path}\0"), 0)
+        os.pwrite(descriptor, os.fsencode("\0".join([digest, *paths, "", ""])), 0)
     finally:
         os.close(descriptor)
 
 
 def hinted_path(root: str, digest: str) -> str | None:
-    with suppress(OSError, KernelCacheError):
-        hint = os.fsdecode(read_start(hint_path(root, digest), _LONGEST_HINT)).partition("\0")[0]
-        if hint.startswith(digest):
-            return f"{root}/{check_name(hint.removeprefix(digest))}"
-    return None
+    """Return the latest path of this binary that still exists."""
+    return next(filter(os.path.exists, (f"{root}/{path}" for path in _hinted(root, digest))), None)
 
 
 def read_binary(root: str | None, digest: str, size: int) -> bytes | None:
@@ -56,3 +55,12 @@ def is_own_copy(path: str, digest: str, size: int) -> bool:
         return False
     with open(os.open(path, READ_FLAGS), "rb") as file:
         return file_digest(file, "sha256").hexdigest() == digest
+
+
+def _hinted(root: str, digest: str) -> list[str]:
+    with suppress(OSError, KernelCacheError):
+        hint = os.fsdecode(read_start(hint_path(root, digest), _LONGEST_HINT)).partition("\0\0")[0]
+        own_digest, *paths = hint.split("\0")
+        if own_digest == digest:
+            return list(map(check_name, paths))
+    return []

@@ -62,12 +62,6 @@ def no_file(_digest: str, _size: int) -> None:
     return None
 
 
-def get_objects(connection: Connection, remote: Remote, names: Sequence[str]) -> list[bytes | None]:
-    objects = remote.get_many(names)
-    connection.note_moved(sum(len(data or b"") for data in objects))
-    return objects
-
-
 def get_entry(remote: Remote, name: str) -> bytes | KernelPack | None:
     """Fetch an entry's object. Without one, look for the entry as the files of a plain directory."""
     data = remote.get(name + OBJECT_SUFFIX)
@@ -90,7 +84,7 @@ def fetch_entries(
 
     def get(remote: Remote, names: Sequence[str]) -> list[bytes | KernelPack | KernelCacheError | None]:
         try:
-            objects = get_objects(connection, remote, [name + OBJECT_SUFFIX for name in names])
+            objects = remote.get_many([name + OBJECT_SUFFIX for name in names])
         except DamagedError as error:
             return [error] * len(names)
         pairs = zip(names, objects, strict=True)
@@ -119,9 +113,9 @@ def fetch_entries(
     yield from finish_waiting()
 
 
-def complete(connection: Connection, download: Download, find: FindFile, *, is_for_a_job: bool = False) -> None:
+def complete(connection: Connection, download: Download, find: FindFile) -> None:
     if download.large_files:
-        list(completed(connection, [download], find, is_for_a_job=is_for_a_job))
+        list(completed(connection, [download], find))
 
 
 def completed(
@@ -129,7 +123,6 @@ def completed(
     downloads: Sequence[Download],
     find: FindFile,
     *,
-    is_for_a_job: bool = False,
     may_start: Callable[[Download], bool] = lambda _download: True,
     before_each_piece: Callable[[], object] = lambda: None,
 ) -> Iterator[Download]:
@@ -162,8 +155,7 @@ def completed(
                         yield (download, file, piece), piece.size
             yield (download, None, None), held
 
-    get = partial(_get_pieces, connection)
-    for (download, file, _), found in in_flight(connection, steps(), get, is_for_a_job=is_for_a_job):
+    for (download, file, _), found in in_flight(connection, steps(), _get_pieces):
         if file is None:
             for each in download.large_files:
                 if isinstance(whole := files[each], io.BytesIO):
@@ -178,9 +170,9 @@ def completed(
             buffer.write(found)
 
 
-def _get_pieces(connection: Connection, remote: Remote, steps: Sequence[_Step]) -> list[bytes | DamagedError]:
+def _get_pieces(remote: Remote, steps: Sequence[_Step]) -> list[bytes | DamagedError]:
     names = [piece.name for _, _, piece in steps if piece]
-    objects = dict(zip(names, get_objects(connection, remote, names), strict=True)) if names else {}
+    objects = dict(zip(names, remote.get_many(names), strict=True)) if names else {}
     found: list[bytes | DamagedError] = []
     for download, _, piece in steps:
         try:

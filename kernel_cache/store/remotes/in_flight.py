@@ -1,7 +1,7 @@
 """Many calls to a remote at once, so that its round trips overlap.
 
-Calls that share a slow link all end late, and together. So no more is asked for at once than the link has lately been
-moving in a part of the timeout.
+Calls that share a slow link all end late, and together. So a transfer starts with one piece at a time, asks for
+more at once while its calls end soon, and for less when they do not.
 """
 
 import time
@@ -36,29 +36,25 @@ def in_flight(
     connection: Connection,
     items: Iterable[tuple[_Item, int]],
     call: Callable[[Any, Sequence[_Item]], Sequence[_Value]],
-    *,
-    is_for_a_job: bool = False,
 ) -> Iterator[tuple[_Item, _Value]]:
-    """Yield each item with what `call` gave for it, in order. Items come with their sizes, which bound the memory.
-
-    A job gives up after the timeout without progress. A command waits for as long as the remote's library does.
-    """
+    """Yield each item with what `call` gave for it, in order. Items come with their sizes, which bound the memory."""
     remote = connection.remote
     pending: deque[tuple[list[_Item], int, BackgroundCall[Sequence[_Value]]]] = deque()
-    window = float(PIECE_BYTES)
+    window = PIECE_BYTES
 
-    def work(batch: list[_Item]) -> Sequence[_Value]:
+    def work(batch: list[_Item], size: int, remote: Any) -> Sequence[_Value]:
         nonlocal window
-        started, moved_before = time.monotonic(), connection.moved_bytes
-        values = connection.call(lambda remote: call(remote, batch))
-        if moved := connection.moved_bytes - moved_before:
-            rate = moved / max(time.monotonic() - started, 1e-6)
-            window = min(PIECE_BYTES + rate * connection.timeout * _SHARE_OF_TIMEOUT, _MOST_BYTES_IN_FLIGHT)
+        started = time.monotonic()
+        values = call(remote, batch)
+        if time.monotonic() - started < connection.timeout * _SHARE_OF_TIMEOUT:
+            window = min(window + size, _MOST_BYTES_IN_FLIGHT)
+        else:
+            window = max(window // 2, PIECE_BYTES)
         return values
 
     def take_first() -> Iterator[tuple[_Item, _Value]]:
         batch, _, running = pending.popleft()
-        return zip(batch, connection.wait_briefly(running) if is_for_a_job else running.result(), strict=True)
+        return zip(batch, connection.finish_transfer(running), strict=True)
 
     def is_full(size: int) -> bool:
         return len(pending) >= remote.parallel_calls or size + sum(each[1] for each in pending) > window
@@ -66,7 +62,7 @@ def in_flight(
     for batch, size in _batches(items, remote.batch_size):
         while pending and (pending[0][2].ended.is_set() or is_full(size)):
             yield from take_first()
-        pending.append((batch, size, BackgroundCall(partial(work, batch))))
+        pending.append((batch, size, connection.start_transfer(partial(work, batch, size))))
     while pending:
         yield from take_first()
 

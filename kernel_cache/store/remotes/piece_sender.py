@@ -9,7 +9,6 @@ from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.in_flight import in_flight
 
 _Owner = TypeVar("_Owner")
-_PIECES_ASKED_ABOUT = 32  # at once
 
 
 class Parcel(NamedTuple, Generic[_Owner]):
@@ -31,9 +30,8 @@ class _Outgoing(NamedTuple):
 class PieceSender:
     """Sends pieces to one remote. A file that it has overwritten once is trusted from then on, until `forget`."""
 
-    def __init__(self, connection: Connection, *, is_for_a_job: bool = False) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._is_for_a_job = is_for_a_job
         self._replaced: set[LargeFile] = set()
 
     def forget(self) -> None:
@@ -43,9 +41,7 @@ class PieceSender:
         """Yield each owner once the remote has all of its pieces, and whether any had to be sent for it."""
         overwritten: list[LargeFile] = []
         has_sent = False
-        for step, _ in in_flight(
-            self._connection, self._absent(parcels, overwritten), self._put, is_for_a_job=self._is_for_a_job
-        ):
+        for step, _ in in_flight(self._connection, self._absent(parcels, overwritten), self._put):
             if isinstance(step, _Outgoing):
                 has_sent = True
             else:
@@ -58,7 +54,7 @@ class PieceSender:
     ) -> Iterator[tuple[_Outgoing | _Owner, int]]:
         """Yield the pieces that must be sent, with each owner after its own."""
         steps = self._steps(parcels, overwritten)
-        for step, is_there in in_flight(self._connection, steps, self._look, is_for_a_job=self._is_for_a_job):
+        for step, is_there in in_flight(self._connection, steps, self._look):
             if not isinstance(step, _Outgoing):
                 yield step, 0
             elif not is_there:
@@ -77,8 +73,7 @@ class PieceSender:
                 if overwrite:
                     overwritten.append(file)
                 for piece in file.pieces():
-                    # Asking moves no bytes, but a piece that waits keeps its file in memory.
-                    yield _Outgoing(piece, data, overwrite), piece.size // _PIECES_ASKED_ABOUT
+                    yield _Outgoing(piece, data, overwrite), piece.size
             yield owner, 0
 
     def _look(self, remote: Any, steps: Sequence[object]) -> list[bool]:
@@ -95,5 +90,4 @@ class PieceSender:
         if outgoing:
             objects = [(each.piece.name, encode_piece(each.piece, each.file, time.time())) for each in outgoing]
             remote.put_many(objects, replace=True)
-            self._connection.note_moved(sum(len(data) for _, data in objects))
         return steps

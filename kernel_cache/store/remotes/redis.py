@@ -23,8 +23,8 @@ class RedisRemote(LeasingRemote, DeletingRemote):
 
     def __init__(self, url: RemoteUrl, timeout: float) -> None:
         super().__init__(url, timeout)
-        self._client = RedisClient(url, timeout)
         self._prefix = url.options.get("prefix", "kcache") + ":"
+        self._client = RedisClient(url, timeout, self._prefix)
         self._expiry = round(url.duration("expire", 0) * 1000) or None
         self._lease = round(self.lease_seconds * 1000)
         self.expires = self._expiry is not None
@@ -76,7 +76,7 @@ class RedisRemote(LeasingRemote, DeletingRemote):
         self._client.all([("DEL", self._prefix + name) for name in names])
 
     def list_objects(self) -> dict[str, StoredObject]:
-        keys = self._client.keys_starting(self._prefix)
+        keys = self._client.own_keys()
         sizes: list[Any] = []
         for start in range(0, len(keys), 5000):
             sizes += self._client.each([("STRLEN", key) for key in keys[start : start + 5000]])

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from kernel_cache.errors import RemoteError, install_advice
@@ -12,17 +12,19 @@ from kernel_cache.store.remotes.url import RemoteUrl
 
 Command = tuple[object, ...]
 _KEYS_PER_SCAN = 5000
+_PROBES = 1000
 
 
 class RedisClient:
     """Takes the server for a lone one until it says that a key is elsewhere, so that asking costs no round trip."""
 
-    def __init__(self, url: RemoteUrl, timeout: float) -> None:
+    def __init__(self, url: RemoteUrl, timeout: float, prefix: str) -> None:
         try:
             import redis  # noqa: PLC0415 (slow to import, and a hit on this host does not need it)
         except ImportError as error:
             raise RemoteError(install_advice("redis", "redis")) from error
         self._redis: Any = redis
+        self._prefix = prefix
         # As in redis-cli, a lone word before the @ is the password.
         user, password = (url.user, url.password) if url.password else ("", url.user)
         self._settings: dict[str, Any] = {
@@ -69,18 +71,23 @@ class RedisClient:
     def one(self, *command: object) -> Any:
         return self.all([command])[0]
 
-    def keys_starting(self, prefix: str) -> list[bytes]:
+    def own_keys(self) -> list[bytes]:
+        """Return the keys that start with the prefix."""
         self.find_cluster()  # or the listing of one server would look whole and not be
         with self._telling_busy():
-            pattern = re.sub(r"([][*?\\])", r"\\\1", prefix) + "*"
+            pattern = re.sub(r"([][*?\\])", r"\\\1", self._prefix) + "*"
             return list((self._cluster or self._server).scan_iter(match=pattern, count=_KEYS_PER_SCAN))
 
     def find_cluster(self) -> None:
-        """Ask whether the server is one of several. A lone one has no such command."""
+        """Find out whether the server is one of several. `prune` would delete live pieces if it saw only a part."""
         with self._telling_busy():
-            is_one_of_several = False
-            with suppress(self._redis.ResponseError):
+            try:
                 is_one_of_several = str(self._server.execute_command("CLUSTER INFO").get("cluster_size")) != "1"
+            except self._redis.ResponseError as error:
+                # A user who may not ask that is still told where keys are.
+                probes: list[Command] = [("EXISTS", f"{self._prefix}{number}.probe") for number in range(_PROBES)]
+                is_alone = "cluster support disabled" in str(error)
+                is_one_of_several = not is_alone and any(map(_is_redirection, _sent(self._server, probes)))
             if is_one_of_several:
                 self._join_cluster()
 

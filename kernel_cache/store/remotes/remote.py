@@ -11,6 +11,7 @@ from kernel_cache.store.remotes.url import RemoteUrl
 
 LEASE_SUFFIX = ".lease"
 DRAFT_SUFFIX = ".draft"
+PROBE_NAME = "doctor.probe"  # no object has it, so asking for it shows only whether the remote answers
 _PROGRESS_BYTES = 64 << 10  # or a server that sends a byte at a time could hold a job for ever
 
 
@@ -64,7 +65,7 @@ class Remote(ABC):
 
     def check(self) -> None:
         """Raise if the remote cannot be used. `doctor` asks, and so does whatever needs all of the remote."""
-        self.get("doctor.probe")
+        self.get(PROBE_NAME)
 
     def get_file(self, name: str, limit: int) -> bytes | None:
         """Like `get`, for a store that may hold a plain directory of kernels. It may refuse past `limit` bytes."""

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from functools import cache
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import unquote
@@ -99,10 +98,9 @@ def _endpoint_of_profile(session: Any) -> str:
 
 def _credentials_of(session: Any) -> Callable[[], dict[str, Any]]:
     """Finding keys may run a program or ask a server, so that is left to the first request, which has a timeout."""
-    find = cache(session.get_credentials)
 
     def current_keys() -> dict[str, Any]:
-        if (found := find()) is None:
+        if (found := session.get_credentials()) is None:
             raise RemoteError(f"the AWS profile {session.profile or 'default'!r} gives no keys")
         keys = found.get_frozen_credentials()
         pair = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}

@@ -10,7 +10,7 @@ def connect(tiers: Tiers, ability: type = Remote, doing: str = "read") -> list[C
     """Return the remotes that have this ability and may use it. If there is none, say why the first does not."""
     if not tiers.settings.remote:
         raise ArgumentError("there is no remote; set KCACHE_REMOTE to a URL such as redis://host or s3://bucket")
-    connections = [store.connection for store in tiers.remote.stores]
+    connections = [store.connection_for_commands for store in tiers.remote.stores]
     refusals = {each: each.why_not(ability) for each in connections}
     if tiers.settings.remote_readonly and issubclass(ability, WritableRemote):
         refusals = {each: reason or "remote_readonly is set" for each, reason in refusals.items()}

@@ -91,7 +91,6 @@ def _compare(
     small = [name for name, encoded in batch if name not in outcomes and not encoded.large_files]
     if small and not dry_run:
         stored = remote.put_many([objects[name] for name in small], replace=replace)
-        connection.note_moved(sum(len(objects[name][1]) for name in small))
         outcomes |= {name: _COPIED for name, is_stored in zip(small, stored, strict=True) if is_stored}
     parcels = []
     for name, encoded in batch:
@@ -152,7 +151,6 @@ def _store(connection: Connection, remote: WritableRemote, plans: Sequence[_Plan
     for replace in (True, False):
         if objects := {plan.name: plan.data for plan in plans if plan.data and plan.replace == replace}:
             stored = remote.put_many([(name + OBJECT_SUFFIX, data) for name, data in objects.items()], replace=replace)
-            connection.note_moved(sum(map(len, objects.values())))
             taken |= {name for name, is_stored in zip(objects, stored, strict=True) if not is_stored}
     return [_beaten_to(connection, plan.name) if plan.name in taken else plan for plan in plans]
 
