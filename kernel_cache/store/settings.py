@@ -23,6 +23,8 @@ NO_HOME = "there is no home directory to keep a cache in: set KCACHE_DIR"
 
 
 def _parse_layers(value: object) -> tuple[str, ...]:
+    if "oci://" in str(value):
+        raise ArgumentError("names an image, which is no folder; mount it as a volume, or use 'kcache import'")
     paths = without_passwords(value).split(os.pathsep) if isinstance(value, str) else value
     if isinstance(paths, os.PathLike):
         paths = [paths]

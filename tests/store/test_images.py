@@ -18,7 +18,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
-from kernel_cache import KernelCache, KernelKey, KernelMeta, RemoteError
+from kernel_cache import ArgumentError, KernelCache, KernelKey, KernelMeta, RemoteError
 from kernel_cache.store.remotes.oci import Repository
 from kernel_cache.store.remotes.oci_reference import ImageReference
 
@@ -284,6 +284,8 @@ def test_mistakes_are_named(filled, kcache, image, monkeypatch):
     assert "export to a tag" in kcache("export", image.replace(":v1", "@sha256:" + "0" * 64), status=2).stderr
     assert "in lower case" in kcache("export", image.replace("team", "Team"), status=2).stderr
     assert "'kcache import' fetches one" in kcache("ls", image, status=2).stderr
+    with pytest.raises(ArgumentError, match="mount it as a volume"):
+        KernelCache(layers=image)
     refusal = kcache("export", image.replace("//", "//me:hunter@"), status=2).stderr
     assert "docker login" in refusal and "hunter" not in refusal
     monkeypatch.setitem(sys.modules, "requests", None)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import time
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +16,10 @@ import redis
 import zstandard
 
 from kernel_cache import DamagedError, KernelCache, KernelKey, KernelMeta, KernelPack
-from kernel_cache.store.formats.kpack import decode_object, encode_object
+from kernel_cache.store.formats.kpack import encode_object
 from kernel_cache.store.formats.pieces import LargeFile, decode_piece, encode_piece
+from kernel_cache.store.formats.portable import portable_files
+from kernel_cache.store.remotes.entries import Download
 
 from support.samples import make_pack, never_build
 from support.sites import PASSWORD, on_a_server, writable
@@ -193,7 +196,7 @@ def test_prune_takes_old_pieces_of_no_entry_unless_a_later_format_may_use_them(s
 
 @pytest.mark.parametrize("site", ["cluster"], indirect=True)
 def test_user_who_may_not_ask_about_the_cluster_still_sees_who_else_has_the_binary(site, cluster_ports, kcache):
-    rules = ["on", ">limited", "~*", "+@read", "+@write", "+@connection", "+cluster|slots"]
+    rules = ["on", ">limited", "~*", "+@read", "+@write", "+@connection", "+info", "+cluster|slots"]
     for port in cluster_ports:
         redis.Redis("127.0.0.1", port, password=PASSWORD).execute_command("ACL", "SETUSER", "limited", *rules)
     fill(site.host())
@@ -230,14 +233,14 @@ def test_piece_is_not_inflated_past_its_size(states_size):
         decode_piece("k", piece, encode_piece(piece, bytes(10), 0)[:23] + bomb)
 
 
-def test_no_change_to_an_object_passes_unnoticed_or_crashes():
-    files = [("k.json", b"{}" * 50), ("k.o", BINARY), ("k.files/ir", b"text" * 50), ("k.info", b"{}")]
-    data, dice = encode_object(files).data, random.Random(0)
-    whole = decode_object("k", data)
+def test_no_change_to_an_object_passes_unnoticed_or_crashes(cache):
+    pack = cache.insert(KEYS[0], make_pack(BINARY, files={"ir": b"text" * 50}))
+    (data, large_files), dice = encode_object(portable_files(pack.name, pack, None)), random.Random(0)
     changes = [data[:length] for length in range(14, len(data))]
     changes += [data[:at] + bytes([data[at] ^ 1 << dice.randrange(8)]) + data[at + 1 :] for at in range(14, len(data))]
     for changed in changes:
-        try:
-            assert decode_object("k", changed) == whole
-        except DamagedError:
-            continue
+        with suppress(DamagedError):
+            download = Download("remote", pack.name, changed)
+            assert download.large_files == list(large_files)
+            download.give(*download.large_files, BINARY)
+            assert download.take_pack() == pack

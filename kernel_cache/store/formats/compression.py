@@ -14,11 +14,11 @@ _LARGEST_WINDOW = 8 << 20  # four times what that level needs
 _of_thread = threading.local()
 
 
-def compress(data: bytes | memoryview) -> bytes:
-    """Return one zstd frame, which states its plain size and has a checksum."""
+def compress(data: bytes | memoryview, *, with_checksum: bool = False) -> bytes:
+    """Return one zstd frame, which states its plain size. A checksum is for bytes that no sha256 covers."""
     from zstandard import ZstdCompressor
 
-    return ZstdCompressor(_LEVEL, write_checksum=True).compress(data)
+    return ZstdCompressor(_LEVEL, write_checksum=with_checksum).compress(data)
 
 
 class Decompressing:
@@ -44,7 +44,7 @@ class Decompressing:
         self._reader = _of_thread.decompressor.stream_reader(frame)
 
     def read(self, size: int) -> bytes:
-        """Return just that many bytes. The read that takes the last of them also checks the frame's checksum."""
+        """Return just that many bytes. The read that takes the last of them also checks the frame's end."""
         if size > self.left:
             raise cut_short(self._shown)
         self.left -= size

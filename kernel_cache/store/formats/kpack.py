@@ -81,7 +81,7 @@ def encode_object(files: NamedFiles) -> Encoded:
             file = LargeFile(sha256(data).hexdigest(), len(data))
             table[path] = (file.size, file.sha256)
             large_files[file] = data
-    packed_head = compress(_joined([("", orjson.dumps(table)), *head]))
+    packed_head = compress(_joined([("", orjson.dumps(table)), *head]), with_checksum=True)
     return Encoded(
         b"".join([_SECOND, _LENGTH.pack(len(packed_head)), packed_head, compress(_joined(body))]), large_files
     )
