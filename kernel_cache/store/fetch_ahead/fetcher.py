@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib import import_module
 from itertools import chain
 from typing import Any
 
@@ -54,7 +55,8 @@ class Fetcher:
         self._changed = threading.Condition()  # held while an entry is stored
         self._stopped = threading.Event()
         self._when_ended: list[Callable[[], object]] = []
-        # This imports each remote's library. In the thread, that would break if the process forked or ended meanwhile.
+        # This imports the libraries. In the thread, that would break if the process forked or ended meanwhile.
+        import_module("zstandard")
         for store in remotes.stores:
             with suppress(KernelCacheError):
                 store.connection.call(lambda _remote: None)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from kernel_cache.errors import DamagedError, KernelCacheError, NewerFormatError, NotAKernelError
 from kernel_cache.pack.pack import KernelPack, read_pack
 from kernel_cache.store.formats.kpack import OBJECT_SUFFIX, decode_object
-from kernel_cache.store.formats.pieces import LargeFile, Piece, decode_piece
+from kernel_cache.store.formats.pieces import PIECE_BYTES, LargeFile, Piece, decode_piece
 from kernel_cache.store.formats.portable import FetchedFiles
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.in_flight import in_flight
@@ -19,6 +19,8 @@ _Value = TypeVar("_Value")
 # Returns a file's bytes, given its sha256 and size, if this host has them. They are then not downloaded.
 FindFile = Callable[[str, int], bytes | None]
 MOST_WAITING_BYTES = 64 << 20  # of the entries whose objects have arrived, and whose pieces have not
+# A download that needs no piece still counts as this much in flight, since its caller may hold a file open for it.
+_LEAST_STEP_BYTES = PIECE_BYTES // 8
 
 
 class Download:
@@ -142,7 +144,7 @@ def completed(
             if not may_start(download):
                 let_go(download)
                 continue
-            held = 0
+            held = _LEAST_STEP_BYTES
             for file in [each for each in download.large_files if each not in files]:
                 if (data := find(*file)) is not None:
                     files[file] = data
