@@ -7,6 +7,7 @@ from kernel_cache.errors import ArgumentError, brief
 
 # Leaves room under the usual limit of 255 for a suffix and a temporary file's tag.
 MAX_NAME_BYTES = 200
+MOST_LEVELS = 64  # of a path in a ZIP file or an image
 FILES_SUFFIX = ".files"
 RECORD_SUFFIX = ".deps"
 # The label under which a compiled pair's `.info` is cached, since the entry's own holds its key's fields.

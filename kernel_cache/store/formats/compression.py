@@ -1,11 +1,9 @@
-"""Compressing bytes, and inflating those from elsewhere to no more than a known size."""
+"""zstd for a remote's objects, which are never inflated past a known size."""
 
-# zstandard is imported where it is used, since a hit in a bundle needs only zlib.
+# zstandard is imported where it is used, since every command imports this module, and few use a remote.
 # ruff: noqa: PLC0415
 
 import threading
-import zlib
-from collections.abc import Iterable, Iterator
 
 from kernel_cache.errors import DamagedError
 
@@ -59,18 +57,3 @@ class Decompressing:
 
 def cut_short(shown: str) -> DamagedError:
     return DamagedError(f"{shown}: is cut short or damaged")
-
-
-def inflate(shown: str, chunks: Iterable[bytes], limit: int, *, has_header: bool) -> Iterator[bytes]:
-    """Inflate a deflated stream, with a gzip or zlib header or none. It ends one byte past `limit` at the latest."""
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS)
-    room = limit + 1
-    for chunk in chunks:
-        try:
-            part = inflater.decompress(chunk, room)
-        except zlib.error as error:
-            raise DamagedError(f"{shown}: cannot be inflated: {error}") from None
-        yield part
-        room -= len(part)
-        if inflater.eof or not room:
-            return

@@ -20,6 +20,7 @@ from zstandard import ZstdDecompressor, ZstdError
 
 from kernel_cache.errors import DamagedError, brief
 from kernel_cache.pack.files import MAX_BINARY_BYTES
+from kernel_cache.pack.names import MOST_LEVELS
 from kernel_cache.store.formats.portable import NamedFiles
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
@@ -179,8 +180,10 @@ class Unpacker:
 
     def _path(self, name: str) -> str:
         relative = posixpath.normpath(name.lstrip("/"))
-        if relative.partition("/")[0] == ".." or relative.count("/") >= 64 or "\0" in relative:
-            raise DamagedError(f"{self._shown}: its file {brief(name)} points outside it, or is past 64 levels")
+        if relative.partition("/")[0] == ".." or relative.count("/") >= MOST_LEVELS or "\0" in relative:
+            raise DamagedError(
+                f"{self._shown}: its file {brief(name)} points outside it, or is past {MOST_LEVELS} levels"
+            )
         return f"{self._folder}/{relative}"
 
     def _delete_if_marked(self, path: str) -> None:

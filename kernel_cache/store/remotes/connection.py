@@ -12,10 +12,9 @@ from kernel_cache.forks import PerProcess
 from kernel_cache.store.remotes.registry import remote_class
 from kernel_cache.store.remotes.remote import PROBE_NAME, Remote, WritableRemote
 from kernel_cache.store.remotes.retries import retrying
-from kernel_cache.store.remotes.url import RemoteUrl, without_secrets
+from kernel_cache.store.remotes.url import LONGEST_CAUSE, RemoteUrl, without_secrets
 
 _Value = TypeVar("_Value")
-_LONGEST_CAUSE = 400
 _LONGEST_TRANSFER = 6  # timeouts that one piece may take, while the remote answers other requests
 _LOOKS_PER_TIMEOUT = 20
 
@@ -163,4 +162,4 @@ class Connection:
             text = explain_os_error(error, "") if isinstance(error, OSError) and error.filename else str(error)
             cause = self.kind.describe_error(without_secrets(text, secrets)) or type(error).__name__
         # Outside the handler, so that no traceback leads to the library's own words.
-        raise RemoteError(f"{self.url}: {cause[:_LONGEST_CAUSE].rstrip('. ')}")
+        raise RemoteError(f"{self.url}: {cause[:LONGEST_CAUSE].rstrip('. ')}")

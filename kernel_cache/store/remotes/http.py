@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 from kernel_cache.errors import RemoteError
 from kernel_cache.log import logger
 from kernel_cache.pack.files import MAX_OBJECT_BYTES, PastLimitError
-from kernel_cache.store.formats.compression import inflate
+from kernel_cache.store.formats.deflate import inflate
 from kernel_cache.store.remotes.remote import Remote
 from kernel_cache.store.remotes.retries import BUSY_STATUSES, BusyError
 from kernel_cache.store.remotes.url import RemoteUrl

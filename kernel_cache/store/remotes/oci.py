@@ -19,7 +19,7 @@ from kernel_cache.store.formats.image import MANIFEST_TYPE, MOST_IMAGE_BYTES, Bl
 from kernel_cache.store.remotes.oci_login import Login
 from kernel_cache.store.remotes.oci_reference import DIGEST, ImageReference, is_loopback
 from kernel_cache.store.remotes.retries import BUSY_STATUSES, BusyError, retrying
-from kernel_cache.store.remotes.url import without_secrets
+from kernel_cache.store.remotes.url import LONGEST_CAUSE, without_secrets
 
 _Value = TypeVar("_Value")
 _MANIFEST_TYPES = (
@@ -30,7 +30,6 @@ _MANIFEST_TYPES = (
 )
 _ACCEPT = {"Accept": ", ".join(_MANIFEST_TYPES)}
 _CHUNK_BYTES = 64 << 10
-_LONGEST_CAUSE = 400
 
 
 class _Session(requests.Session):
@@ -186,7 +185,7 @@ class Repository(Closing):
             if isinstance(first, TimeoutError):
                 cause = f"no answer within {self._timeout:g} s (twice remote_timeout)"
         # Outside the handler, so that no traceback leads to the library's own words.
-        raise RemoteError(f"{self._reference}: {without_secrets(cause, self._login.secrets)[:_LONGEST_CAUSE]}")
+        raise RemoteError(f"{self._reference}: {without_secrets(cause, self._login.secrets)[:LONGEST_CAUSE]}")
 
 
 def _blob_of(listed: Any) -> Blob:

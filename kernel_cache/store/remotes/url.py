@@ -18,6 +18,7 @@ COMMON_OPTIONS = ("password_file", "readonly")
 _SECRET_VARIABLE = r"(AWS|AZURE|GOOGLE)_\w*(KEY|KEY_ID|SECRET|TOKEN|CONNECTION_STRING)"
 _LONGEST_PASSWORD = 64 << 10
 _SHORTEST_SECRET = 3
+LONGEST_CAUSE = 400  # characters of a library's or a server's words that a message repeats
 
 
 class RemoteUrl:

@@ -89,9 +89,7 @@ class Exporter:
                 digest = sha256(binary).hexdigest() if name in shared else None
                 writer.add_entry(files, digest)
                 written.add(name)
-                result.bytes += (
-                    sum(len(data) for _, data in files) - len(binary) + once.size(digest or name, len(binary))
-                )
+                result.bytes += once.size_of_entry(sum(len(data) for _, data in files), digest or name, len(binary))
         if not written:
             cause = next(iter(result.problems.values()), result.unknown_operator or "no entry is chosen")
             raise KernelCacheError(f"{label}: is not written, as there is nothing to export: {cause}")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from kernel_cache.errors import DamagedError, NotAKernelError, brief, describe, printable
 from kernel_cache.pack.files import MAX_JSON_BYTES, OffDiskSource, absent
 from kernel_cache.pack.fresh import refresh, refresh_folder_of
-from kernel_cache.pack.names import FILES_SUFFIX, is_skipped_folder
+from kernel_cache.pack.names import FILES_SUFFIX, MOST_LEVELS, is_skipped_folder
 from kernel_cache.pack.pack import KernelPack, pack_of, read_pack
 from kernel_cache.pack.read_fast import read_untouched
 from kernel_cache.store.trees.listing import Listing, list_tree
@@ -17,7 +17,7 @@ from kernel_cache.store.trees.tree import Tree
 from kernel_cache.store.trees.zip_reader import ZipMember, ZipReader, stamp_of
 
 # Each folder of a member is remembered by its whole path, so the cost of a name grows with the square of its depth.
-_MOST_LEVELS, _LONGEST_NAME = 64, 4096
+_LONGEST_NAME = 4096
 
 
 class Archive(OffDiskSource, Tree):
@@ -121,8 +121,8 @@ class Archive(OffDiskSource, Tree):
         folders: dict[str, set[str]] = defaultdict(set)
         refused = {}
         for name in file.members:
-            if name.count("/") >= _MOST_LEVELS or len(name) > _LONGEST_NAME:
-                refused[brief(name)] = f"is past the limit of {_MOST_LEVELS} levels or {_LONGEST_NAME:,} characters"
+            if name.count("/") >= MOST_LEVELS or len(name) > _LONGEST_NAME:
+                refused[brief(name)] = f"is past the limit of {MOST_LEVELS} levels or {_LONGEST_NAME:,} characters"
             elif name.startswith("/") or name[1:3] == ":/" or ".." in name.split("/"):
                 refused[name] = "points outside the archive"
             elif name.startswith(self._folder):

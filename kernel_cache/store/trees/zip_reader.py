@@ -29,7 +29,7 @@ from kernel_cache.store.formats.bundle_index import (
     parse_trailer,
     slot_check,
 )
-from kernel_cache.store.formats.compression import inflate
+from kernel_cache.store.formats.deflate import inflate
 
 if TYPE_CHECKING:
     import zipfile
