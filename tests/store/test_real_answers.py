@@ -87,7 +87,8 @@ def test_foreign_key_does_not_fail_a_listing(root, kcache):
         for key in keys
     )
     page = f'<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{rows}</ListBucketResult>'.encode()
-    with web_server(root, handler=answering(lambda _: (200, {}, page))) as server:
+    only_listing = answering(lambda request: (200, {}, page) if "list-type" in request.path else (404, {}, b""))
+    with web_server(root, handler=only_listing) as server:
         planned = kcache("pull", "--dry-run", "--json", "--remote", f"s3://b/p?endpoint={server.url}").stdout
     assert json.loads(planned)["names"] == ["a", "z"]
 

@@ -133,6 +133,7 @@ def test_remote_holds_it_once_until_its_last_kernel_goes(site, kcache, cache, wa
     assert is_one_copy(sum(each.size for each in site.remote.list_objects().values()))
     assert has_all(site.host(strict=True)) and ask("verify")["ok"] == len(KEYS)
     assert is_one_copy(ask("stats")["bytes"]) and {row["size"] for row in ask("ls")} == {SIZE}
+    assert is_one_copy(ask("--dir", "new", "pull", "--dry-run")["bytes"])
     assert ask("prune", "--max-size", "2M")["removed"] == []
     ask("rm", *(key.name for key in KEYS[2:]))
     assert ask("prune", "--max-entries", "1")["bytes"] < SIZE / 10 and ask("verify")["ok"] == 1

@@ -15,7 +15,6 @@ from kernel_cache.store.key import label_of
 from kernel_cache.store.remotes.connection import Connection
 from kernel_cache.store.remotes.in_flight import in_flight
 from kernel_cache.store.remotes.remote import Remote, StoredObject
-from kernel_cache.store.sharing import CountedOnce
 
 _Found = Outline | KernelCacheError | None
 
@@ -45,10 +44,14 @@ class RemoteCatalog:
     def object_size(self, name: str) -> int:
         return self.objects[name + OBJECT_SUFFIX].size
 
-    def size(self, name: str, once: CountedOnce | None = None) -> int:
-        """Return the bytes that an entry takes here, without any piece that `once` has counted for another."""
-        once = once or CountedOnce()
-        return self.object_size(name) + sum(once.size(each, self.objects[each].size) for each in self.pieces_of([name]))
+    def sizes(self, names: Sequence[str]) -> dict[str, int]:
+        """Return the bytes that each entry takes here, where a piece counts only for the first that has it."""
+        uncounted, sizes = self.pieces_of(names), {}
+        for name in names:
+            own = uncounted.intersection(self._pieces[name])
+            uncounted -= own
+            sizes[name] = self.object_size(name) + sum(self.objects[piece].size for piece in own)
+        return sizes
 
     def pieces_of(self, names: Collection[str]) -> set[str]:
         """Return those of these entries' pieces that are here."""
@@ -76,7 +79,7 @@ class RemoteCatalog:
                 continue
             else:
                 summary = Summary.of_failure(name, found)
-            summary.total_size, summary.used_at = self.size(name), self.stored_at(name) or summary.built_at
+            summary.total_size, summary.used_at = self.sizes([name])[name], self.stored_at(name) or summary.built_at
             yield summary
 
     def records(self, entries: Iterable[str] | None = None) -> Iterator[Record]:

@@ -20,7 +20,6 @@ from kernel_cache.store.put import key_of
 from kernel_cache.store.remotes.entries import fetch_entries
 from kernel_cache.store.remotes.in_flight import call_for_all, in_flight
 from kernel_cache.store.remotes.remote import DRAFT_SUFFIX, LEASE_SUFFIX
-from kernel_cache.store.sharing import CountedOnce
 from kernel_cache.store.trees.scan import Status, Verdict
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ def remote_stats(catalogs: Sequence[RemoteCatalog]) -> dict[str, Any]:
     return {
         "remote": " ".join(catalog.label for catalog in catalogs),
         "entries": len(summaries),
-        "bytes": sum(sum(_sizes(catalog, catalog.names()).values()) for catalog in catalogs),
+        "bytes": sum(sum(catalog.sizes(catalog.names()).values()) for catalog in catalogs),
         "runtimes": dict(runtimes.most_common()),
         "jobs": sorted({job_of(name) for catalog in catalogs for name in _job_lists(catalog)}),
     }
@@ -74,7 +73,7 @@ def prune_remote(catalog: RemoteCatalog, rules: PruneRules, now: float) -> Prune
         is_due = entry.name in damaged or _is_older(entry.used_at, rules.max_age, now)
         (due if is_due else kept).append(entry.name)
     # A shared piece counts as its newest entry's, since it stays until that one goes.
-    removed = due + rules.trim(kept, _sizes(catalog, reversed(kept)).__getitem__)
+    removed = due + rules.trim(kept, catalog.sizes(kept[::-1]).__getitem__)
     objects, pieces = [name + OBJECT_SUFFIX for name in removed], _pieces_of_only(catalog, removed)
     if rules.among is None:
         pieces += _abandoned_pieces(catalog, now)
@@ -83,12 +82,6 @@ def prune_remote(catalog: RemoteCatalog, rules: PruneRules, now: float) -> Prune
         _remove_dead_records(catalog, catalog.records(), set(removed))
         _delete(catalog, _leftovers(catalog, rules.max_age if rules.among is None else inf, now))
     return Pruned(removed, sum(catalog.objects[name].size for name in objects + pieces))
-
-
-def _sizes(catalog: RemoteCatalog, names: Iterable[str]) -> dict[str, int]:
-    """Return the bytes that each entry takes, where a piece counts only for the first that has it."""
-    once = CountedOnce()
-    return {name: catalog.size(name, once) for name in names}
 
 
 def _pieces_of_only(catalog: RemoteCatalog, names: Sequence[str]) -> list[str]:

@@ -30,9 +30,10 @@ def pull(connections: Sequence[Connection], importer: Importer, choice: Choice, 
         if place := next((place for place in places if place.connection is connection), None):
             names, problems = chosen[place]
             importer.result.problems |= problems
-            done |= _pull_from(
-                connection, importer, {name: place.object_size(name) for name in names if name not in done}, progress
-            )
+            wanted = [name for name in names if name not in done]
+            # A dry run reports the sizes. A real one learns of the pieces as it goes, so it reads no outlines first.
+            sizes = place.sizes(wanted) if importer.dry_run else {name: place.object_size(name) for name in wanted}
+            done |= _pull_from(connection, importer, sizes, progress)
             _pull_records(place, importer, names)
         elif not choice.is_filtered:
             sizes = {check_name(name): 0 for name in choice.patterns or () if name not in done}
