@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from kernel_cache.store.remotes.url import RemoteUrl as RemoteUrl
     from kernel_cache.store.reservation import Reservation as Reservation
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "compiler.manifest": "read_manifest",

@@ -215,3 +215,29 @@ def test_what_release_2_added_opens_whole(source, tmp_path, manager):
     assert RuntimeCache("toy", cache).files(of_runtime) == {"add.bin": b"binary", "add.ir": b"text"}
     ((digest, groups),) = open_tree(cache.path).read_record(uses[0].record).results
     assert digest == first.key_digest and "watched" in {fact.kind for fact in facts_in(groups.values())}
+
+
+@pytest.mark.parametrize("source", ["directory", "bundle.zip", "remote"])
+def test_what_release_3_added_opens_whole(source, tmp_path, manager):
+    """A bundle with links to a shared binary, and a compressed remote, which alone has an entry in two pieces."""
+    copy = shutil.copytree(FORMAT_1 / "release3", tmp_path / "copy")
+    settings = {"trusted_keys": [copy / "key.pub"], "strict": True}
+    cache = KernelCache(tmp_path / "cache", remote=f"file://{copy}/remote", **settings)
+    uses = {use.entry.rpartition("_")[0]: use for use in parse_uses((copy / "remote/serve.job").read_bytes())}
+    if source == "directory":
+        cache = KernelCache(copy / source, strict=True)
+    elif source == "remote":
+        assert cache.pull().copied == 5
+        assert cache.search(uses["large"].entry).binary == b"a line of code\n" * 70_000
+    else:
+        assert cache.import_bundle(copy / source).copied == 4
+        assert [each.ok for each in KernelMeta(copy / source).scan()] == [True] * 4
+    first, total, launched, of_runtime = (cache.search(uses[name].entry) for name in ("first", "sum", "one_c", "add"))
+    assert first.binary == total.binary
+    if os.uname().machine == "x86_64":
+        assert [manager.load(pack)().item() for pack in (first, total)] == [40, 42]
+    assert [each["name"] for each in launched.metadata["outputs"]] == ["$OUTPUT", "$DEPFILE"]
+    assert RuntimeCache("toy", cache).files(of_runtime) == {"add.cubin": b"binary", "add.ir": b"text"}
+    for use, pack in ((uses["sum"], total), (uses["one_c"], launched)):
+        ((digest, groups),) = open_tree(cache.path).read_record(use.record).results
+        assert digest == pack.key_digest and "watched" in {fact.kind for fact in facts_in(groups.values())}
