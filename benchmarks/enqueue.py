@@ -49,6 +49,8 @@ def on_the_cpu(folder):
         for label, ones in (("torch", torch.ones), ("NumPy", lambda size: np.ones(size, np.float32))):
             names = {"add": add, "theirs": peer.add, **{name: ones(16) for name in "abc"}}
             compare(label + how, "add.enqueue(a, b, c=c)", "TVM FFI", "theirs(a, b, c)", names)
+    names = {"kept": add.with_options().enqueue, "theirs": peer.add, **{name: torch.ones(16) for name in "abc"}}
+    compare("torch, put in a variable before its first call", "kept(a, b, c=c)", "TVM FFI", "theirs(a, b, c)", names)
 
 
 def on_the_double(folder):

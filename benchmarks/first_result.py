@@ -48,7 +48,7 @@ SAVE_MEGA = "\nopen('{}', 'wb').write(torch.compiler.save_cache_artifacts()[0])"
 LOAD_MEGA = "import torch\ntorch.compiler.load_cache_artifacts(open('{}', 'rb').read())\n"
 
 
-def main(scratch, runtimes, cold_rounds, rounds, device):
+def main(scratch, runtimes, cold_seconds, rounds, device):
     numbers = itertools.count()
 
     def node(**variables):
@@ -66,17 +66,18 @@ def main(scratch, runtimes, cold_rounds, rounds, device):
     print("| Job | Own cache, cold | kcache, cold | kcache, new node | Own cache, warm | kcache, warm |")
     for name in runtimes:
         program, cold = write(PROGRAMS[name]), []
-        for _ in range(cold_rounds):
+        while len(cold) < rounds and sum(map(sum, cold)) < cold_seconds:
             stock, ours = node(), node(KCACHE_RUNTIMES="all")
             cold.append((seconds(stock, program), seconds(ours, program)))
         bundle = {"KCACHE_RUNTIMES": "all", "KCACHE_LAYERS": ours.export(), "KCACHE_NO_COMPILE": 1}
         warm = [[seconds(each, program) for each in (node(**bundle), stock, ours)] for _ in range(rounds)]
         best = [*map(min, zip(*cold, strict=True)), *map(min, zip(*warm, strict=True))]
         print(f"| {name} | " + " | ".join(f"{each:.3g} s" for each in best) + " |", flush=True)
+        print(f"Cold over stock cold: {best[1] / best[0]:.2f}x. A new node over a warm stock one: ", end="")
+        print(f"{best[2] / best[3]:.2f}x, and over a cold one: {best[2] / best[0]:.3f}x", flush=True)
         if name in ("torch.compile", "transformers"):
             # The gate fails on any compile, and on a graph that cannot be cached.
             node(**bundle).run(program, options=["--fail-on-miss"])
-            print(f"A new node compiles nothing, and takes {best[2] / best[3]:.2f}x a warm stock node's time")
         if name == "torch.compile":
             seconds(stock, write(TORCH + SAVE_MEGA.format(scratch / "mega")))
             mega = seconds(node(), write(LOAD_MEGA.format(scratch / "mega") + TORCH))
@@ -86,10 +87,10 @@ def main(scratch, runtimes, cold_rounds, rounds, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runtimes", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
-    parser.add_argument("--cold-rounds", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cold-seconds", type=float, default=40, help="after which a job gets no more cold rounds")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu", help="of the torch.compile and transformers jobs")
     options = parser.parse_args()
     print(f"The first result ({describe_machine()})")
     with tempfile.TemporaryDirectory(prefix="kcache-bench-") as folder:
-        main(Path(folder), options.runtimes, options.cold_rounds, options.rounds, options.device)
+        main(Path(folder), options.runtimes, options.cold_seconds, options.rounds, options.device)

@@ -1,5 +1,6 @@
 """Switching adapters on, their guards, and the report of a job. The large runtimes have a test group of their own."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -277,6 +278,34 @@ def test_hash_of_a_runtime_is_remembered_until_a_file_changes(cache, tmp_path):
     write_all(tmp_path, {"toy/deep/a.py": "2"})
     os.utime(tmp_path / "toy/deep/a.py", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert answer() == "4"
+
+
+def test_hash_of_a_runtime_is_shared_between_hosts_whose_files_have_the_same_bytes(tmp_path):
+    worked_out, numbers = [], itertools.count()
+
+    def answer_on_a_new_host(files, ahead=10, meanwhile=None):
+        host = tmp_path / f"host{next(numbers)}"
+        write_all(host / "toy", files)
+
+        def work_out():
+            write_all(host / "toy", meanwhile or {})
+            worked_out.append(host)
+            return str(len(worked_out))
+
+        with KernelCache(host / "cache", remote=f"file://{tmp_path}/remote", strict=True) as cache:
+            cache.tiers.clock = JumpingClock(ahead=ahead)
+            answer = RuntimeCache("toy", cache).shared("hash", str(host / "toy"), work_out, left_out=("bin",))
+            assert not any(cache.tiers.counters.totals_of_runtimes().values()), "it is no hit, miss or build"
+        return answer
+
+    (tmp_path / "remote").mkdir()
+    files = {"deep/a.py": "1", "b.so": "x" * 300_000 + "1"}
+    assert answer_on_a_new_host(files, ahead=0) == "1", "a file that is so new could change again and keep its times"
+    assert answer_on_a_new_host(files, meanwhile={"deep/a.py": "22"}) == "2"
+    assert [answer_on_a_new_host(files), answer_on_a_new_host(files | {"bin/tool": ""})] == ["3", "3"]
+    others = [{"b.so": "x" * 300_000 + "2"}, {"deep/a.py": "2"}, {"c.py": ""}]
+    assert [answer_on_a_new_host(files | other) for other in others] == ["4", "5", "6"]
+    assert answer_on_a_new_host({"deep/b.py": "1", "b.so": files["b.so"]}) == "7"
 
 
 def test_flashinfer_gets_the_launcher_when_it_is_imported(tmp_path):

@@ -68,15 +68,28 @@ def test_four_processes_compile_three_kernels_once_and_the_cache_moves(compile_k
     (printed,) = {path.read_text() for path in tmp_path.glob("out?")}
     assert not os.listdir(scratch) and not os.path.exists("stock")
     rows = [line.split() for line in kcache("ls").stdout.splitlines()[1:]]
-    assert [(row[0][:-33], row[1], row[3]) for row in rows] == [
-        (name, "triton", "sm_90") for name in ("add", "matmul", "row_max")
-    ]
-    assert [row["processor"] for row in json.loads(kcache("ls", "--json").stdout)] == ["cuda"] * 3
+    kernels = [(name, "triton", "sm_90") for name in ("add", "matmul", "row_max")]
+    assert [(row[0][:-33], row[1], row[3]) for row in rows] == [*kernels, ("triton_key", "triton", "unknown")]
+    assert [row["processor"] for row in json.loads(kcache("ls", "--json").stdout)[:3]] == ["cuda"] * 3
     kcache("export", "warm.zip")
     shutil.move(root, "moved")
     for variables in ({"KCACHE_DIR": "moved"}, {"KCACHE_LAYERS": "warm.zip", "KCACHE_READONLY": "1"}):
         result = run(sys.executable, PROGRAM, KCACHE_NO_COMPILE="1", **variables)
         assert (result.stdout, result.stderr[:26]) == (printed, "kcache: 3 hits, 0 builds, ")
+
+
+def test_new_node_takes_tritons_own_hash_from_a_bundle(kcache):
+    program = """
+import hashlib, triton.compiler.compiler as compiler, triton.runtime.cache as cache
+sha256, calls = hashlib.sha256, []
+hashlib.sha256 = lambda *data: calls.append(data) or sha256(*data)
+print((getattr(cache, "triton_key", None) or compiler.triton_key)(), () in calls)
+"""
+    stock = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert run(sys.executable, "-c", program).stdout == stock and stock.endswith(" True\n")
+    kcache("export", "warm.zip")
+    on_a_new_node = run(sys.executable, "-c", program, KCACHE_DIR="new", KCACHE_LAYERS="warm.zip").stdout
+    assert on_a_new_node == stock.replace(" True", " False"), "the hash is the same, and the library was not hashed"
 
 
 @pytest.mark.parametrize("pattern", ["*.cubin", "*.files/add.ptx", "*.files/add.json"])

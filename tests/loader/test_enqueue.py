@@ -113,6 +113,20 @@ def test_strides_that_a_kernel_is_told_are_each_calls_own(manager):
         assert (double.enqueue(view) == 2 * view).all()
 
 
+def test_enqueue_is_one_function_before_and_after_its_first_call_and_only_a_call_fails(add):
+    kept = add.with_options().enqueue  # its KernelMod is gone by now
+    gc.collect()
+    assert (kept(A, B) == A + B).all() and (kept(B, B) == B + B).all()
+    before = add.enqueue
+    before(A, B)
+    assert add.enqueue is before
+    closed = add.with_options()
+    closed.close()
+    late = closed.enqueue
+    with pytest.raises(KernelCacheError, match="is closed"):
+        late(A, B)
+
+
 def test_nothing_is_kept_alive_and_a_closed_kernel_does_not_run(manager, add):
     add.enqueue(A, B)
     enqueue, array = add.enqueue, A.copy()

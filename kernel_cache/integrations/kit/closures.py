@@ -7,7 +7,9 @@ from typing import Any
 def closure_of(function: FunctionType) -> dict[str, Any]:
     """Return the function's closure by name, without the variables that have no value yet."""
     values: dict[str, Any] = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    if function.__closure__ is None:
+        return values
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
         try:
             values[name] = cell.cell_contents
         except ValueError:

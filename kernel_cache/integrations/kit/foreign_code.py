@@ -85,11 +85,16 @@ class ForeignCode:
         for name, value in attributes.items():
             if not callable(value) and type(value) not in (classmethod, property):
                 continue
-            if any(self.is_foreign(part) and _is_written_in_python(part) for part in _functions_in(value) or [value]):
+            if self._is_patch(value):
                 found.patches.append(name)
             elif isinstance(value, type) and f"{value.__module__}.{value.__qualname__}" == f"{place}.{name}":
                 found.classes.append(name)
         return found
+
+    def _is_patch(self, value: Any) -> bool:
+        if type(value) is FunctionType:  # most are, and there are thousands
+            return self.is_foreign(value)
+        return any(self.is_foreign(part) and _is_written_in_python(part) for part in _functions_in(value) or [value])
 
     def _describe(self, value: Any, walk: _Walk) -> Iterator[object]:
         """Of an object that a function reads, only the attributes count which some foreign function mentions."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from xxhash import xxh3_128_hexdigest
 
 from kernel_cache.compiler.hashes import COARSEST_TICK_NS, FileHashes
+from kernel_cache.store.clock import Clock
 from kernel_cache.store.local.directory import Directory
 from kernel_cache.store.tiers import Tiers
 
@@ -23,13 +24,18 @@ def remembered(tiers: Tiers, name: str, look: Callable[[], Collection[Stamp]], w
     token = f"{name} {xxh3_128_hexdigest(ascii(stamps).encode())}"
     answer = memo.noted(token)
     if answer is None:
-        # A file that is newer than this could change again and keep its stamp.
-        settled_ns = tiers.clock.time() * 1e9 - COARSEST_TICK_NS
+        is_settled = have_settled(stamps, tiers.clock)
         answer = work_out()
-        if stamps and all(stamp[-1] < settled_ns for stamp in stamps) and look() == stamps:
+        if is_settled and look() == stamps:
             memo.note(token, answer)
             memo.save(create=True)
     return answer
+
+
+def have_settled(stamps: Collection[Stamp], clock: Clock) -> bool:
+    """Whether there are files, and none is so new that it could change again and keep its stamp."""
+    settled_ns = clock.time() * 1e9 - COARSEST_TICK_NS
+    return bool(stamps) and all(stamp[-1] < settled_ns for stamp in stamps)
 
 
 def stamp_of(path: str, status: os.stat_result) -> Stamp:

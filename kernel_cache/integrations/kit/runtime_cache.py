@@ -14,6 +14,7 @@ from kernel_cache.integrations.kit.installed_code import hash_of_installed
 from kernel_cache.integrations.kit.pinned_files import Subfolder, paths_in_place, pinned_files
 from kernel_cache.integrations.kit.remembered import remembered, stamps_of_code
 from kernel_cache.integrations.kit.scope import Scope
+from kernel_cache.integrations.kit.shared_answers import shared_answer
 from kernel_cache.integrations.kit.watched_reservation import reserve_while
 from kernel_cache.pack.binary.cuda import identify_binary
 from kernel_cache.pack.binary.symbols import functions_of
@@ -198,6 +199,17 @@ class RuntimeCache:
         if not once or (name, folder) not in _answers:
             _answers[name, folder] = remembered(self.cache.tiers, name, lambda: stamps_of_code(folder), work_out)
         return _answers[name, folder]
+
+    def shared(self, name: str, folder: str, work_out: Callable[[], str], *, left_out: tuple[str, ...] = ()) -> str:
+        """Return what `work_out` gave on any host whose folder had the same bytes, but for the subfolders `left_out`.
+
+        The text must follow from those bytes alone. It is kept as an entry, which counts as no hit and no build.
+        """
+
+        def key_for(contents: str) -> KernelKey:
+            return self.key(name, {"contents": contents})
+
+        return shared_answer(self.cache.tiers, key_for, folder, lambda: stamps_of_code(folder, left_out), work_out)
 
     def hash_of(self, path: str | os.PathLike[str], *, left_out: tuple[str, ...] = ()) -> str:
         """Return a hash that tells one build of a compiler from another: of its library, or of its package's folder.

@@ -1,6 +1,7 @@
 """OpenCL, through PyOpenCL. An address is a `cl_mem` handle, and a stream is a CommandQueue."""
 
 import struct
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,6 @@ from kernel_cache.pack.signature import Signature
 
 try:
     import pyopencl as cl
-    from pyopencl import array as cl_array
 
     from kernel_cache.loader.devices import opencl_images as images
     from kernel_cache.loader.devices.opencl_kernel import OpenClKernel, check
@@ -150,11 +150,14 @@ class OpenClContext(DeviceContext):
             cl.enqueue_fill_buffer(stream, _buffer(addr), pattern, 0, size)
 
     def empty(self, shape: Sequence[int], dtype: Any, stream: Any = None) -> Any:
+        from pyopencl.array import Array  # noqa: PLC0415 (a call with NumPy's arrays does without it)
+
         with _driver_errors():
-            return cl_array.Array(self.native_stream(stream), *checked_layout(shape, dtype))
+            return Array(self.native_stream(stream), *checked_layout(shape, dtype))
 
     def view_of(self, array: Any, stream: Any) -> DeviceView | None:
-        if not isinstance(array, cl_array.Array):
+        # Nothing is such an array before its module has been imported.
+        if not isinstance(array, getattr(sys.modules.get("pyopencl.array"), "Array", ())):
             return super().view_of(array, stream)
         buffer = array.base_data
         if buffer is not None and not isinstance(buffer, cl.MemoryObjectHolder):

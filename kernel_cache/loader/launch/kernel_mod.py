@@ -30,7 +30,6 @@ class KernelMod(Closing):
 
     # Set by a manager: loads the same kernel on another device of this kind, given its number.
     load_elsewhere: "Callable[[int], KernelMod] | None" = None
-    _enqueuer: "Enqueuer | None" = None
 
     def __init__(self, context: DeviceContext, stub: Stub) -> None:
         self.context = context
@@ -89,19 +88,15 @@ class KernelMod(Closing):
         except (ArgumentError, DeviceError) as error:
             raise type(error)(f"{self.name}: {error}") from error.__cause__
 
-    def enqueue(self, /, *args: Any, **keywords: Any) -> Any:
+    @cached_property
+    def enqueue(self) -> Callable[..., Any]:
         """Like a call, but on the current stream of the arrays' framework, with its allocator, and without waiting."""
-        if self._enqueuer is None:
-            from kernel_cache.loader.launch.enqueue import Enqueuer  # noqa: PLC0415 (it loads NumPy)
-
-            with blaming(self.name, DeviceError):
-                stub, calls = self.stub, self._calls
-            assert self.signature is not None
-            on_device = self.load_elsewhere and partial(_enqueue_elsewhere, self.load_elsewhere, self.options)
-            enqueuer = Enqueuer(self.context, stub, self.signature, calls, self.options.stream, on_device)
-            vars(self)["enqueue"] = enqueuer.as_function()  # so that later calls do not pass through this method
-            self._enqueuer = enqueuer
-        return vars(self)["enqueue"](*args, **keywords)
+        # A method would put a Python call before the native function, for a caller who keeps it in a variable.
+        try:
+            return self._enqueuer.as_function()
+        except KernelCacheError:
+            # As with a method, only calling it is an error.
+            return lambda *args, **keywords: self._enqueuer.as_function()(*args, **keywords)
 
     def bind(self, /, *args: Any, **keywords: Any) -> "BoundLaunch":
         """Check a call's arguments and allocate its outputs once, for a launch that is repeated."""
@@ -172,7 +167,7 @@ class KernelMod(Closing):
 
     def close(self) -> None:
         self._stub = None
-        if self._enqueuer is not None:
+        if "_enqueuer" in vars(self):
             self._enqueuer.close()
 
     def __repr__(self) -> str:
@@ -198,6 +193,16 @@ class KernelMod(Closing):
         if self.signature is None:
             raise ArgumentError("has no args that describe it, so it takes addresses only: use launch()")
         return Calls(self.context, self.signature, self._launcher, self.options, self._patterns)
+
+    @cached_property
+    def _enqueuer(self) -> "Enqueuer":
+        from kernel_cache.loader.launch.enqueue import Enqueuer  # noqa: PLC0415 (it loads NumPy)
+
+        with blaming(self.name, DeviceError):
+            stub, calls = self.stub, self._calls
+        assert self.signature is not None
+        on_device = self.load_elsewhere and partial(_enqueue_elsewhere, self.load_elsewhere, self.options)
+        return Enqueuer(self.context, stub, self.signature, calls, self.options.stream, on_device)
 
     def _prepare(
         self,

@@ -5,7 +5,7 @@ Numba's decorators all end in a few tables, so we read those, and not the decora
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -40,10 +40,11 @@ class Extensions:
         self.general: list[Extension] = []
         self._by_owner: dict[int, list[Extension]] = {}
         verdicts = {}
+        of_libraries: dict[int, Any] = {}
         for table, key, rows in _tables(target):
             for place, row in enumerate(rows):
                 identity = id(key), id(row)
-                verdict = _verdicts.get(identity) or _judge(table, key, row)
+                verdict = _verdicts.get(identity) or _judge(table, key, row, of_libraries)
                 verdicts[identity] = verdict
                 if verdict.owner is not None:
                     self._by_owner.setdefault(id(verdict.owner), []).append(_extension(table, key, row, place))
@@ -102,31 +103,43 @@ def _extension(table: str, key: Any, row: Any, place: int) -> Extension:
     return Extension(table, key, row, place)
 
 
-def _judge(table: str, key: Any, row: Any) -> _Verdict:
+def _judge(table: str, key: Any, row: Any, of_libraries: dict[int, Any]) -> _Verdict:
     extension = _extension(table, key, row, 0)
-    owner = _foreign_part(extension.key, set())
+    owner = _foreign_part(extension.key, of_libraries)
     if isinstance(key, FunctionType) and "<locals>" in key.__code__.co_qualname:
         owner = key  # Numba makes such functions as it compiles, and nothing else can name them
-    return _Verdict((key, row), owner, _foreign_part(extension.implementation, set()) is not None)
+    return _Verdict((key, row), owner, _foreign_part(extension.implementation, of_libraries) is not None)
 
 
-def _foreign_part(value: Any, seen: set[int]) -> Any:
-    """Return the first thing in the value that no library defines, or None."""
-    if value is None or type(value) is str or id(value) in seen:
-        return None
-    seen.add(id(value))
+def _foreign_part(value: Any, of_libraries: dict[int, Any]) -> Any:
+    """Return the first thing in the value that no library defines, or None.
+
+    Thousands of rows share their types and base classes, so `of_libraries` gathers, by id, what has no such thing.
+    """
+    seen: dict[int, Any] = {}
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if value is None or type(value) is str or id(value) in of_libraries or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if type(value) is not tuple and (foreign := _as_foreign(value)) is not None:
+            return foreign
+        pending += reversed(_parts(value))
+    of_libraries |= seen
+    return None
+
+
+def _as_foreign(value: Any) -> Any:
+    """Return what stands for the value if it is the program's, whatever its parts are, and else None."""
+    if type(value) is FunctionType:
+        return None if is_library(value) else value
     if not isinstance(value, (tuple, MethodType)) and not is_library(value):
         if derives_from(type(value), *_classes().described_by_class):
             return type(value)
         return value
-    if derives_from(type(value), *_classes().made_for_the_program):
+    if derives_from(type(value), *_classes().made_for_the_program) or _is_wrapper(value):
         return value
-    if _is_wrapper(value):
-        return value
-    for part in _parts(value):
-        foreign = _foreign_part(part, seen)
-        if foreign is not None:
-            return foreign
     return None
 
 
@@ -137,13 +150,13 @@ def _is_wrapper(value: Any) -> bool:
     return callable(value) and hasattr(value, "__name__") and not is_told_by_name(value)
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _parts(value: Any) -> Sequence[Any]:
     """Numba wraps what the program registers in closures and classes of its own."""
-    classes = _classes()
     if isinstance(value, tuple):
         return value
     if isinstance(value, FunctionType):
-        return closure_of(value).values()
+        return list(closure_of(value).values())
+    classes = _classes()
     if derives_from(type(value), *classes.templates):
         return (type(value),)
     if isinstance(value, type) and derives_from(value, *classes.templates):

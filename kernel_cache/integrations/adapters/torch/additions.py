@@ -61,7 +61,7 @@ class Additions:
         pending = [value]
         while pending:
             value = pending.pop()
-            find_parts = _parts_finder(value)
+            find_parts = _parts_finder(type(value))
             if find_parts is None or id(value) in _searched_functions or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
@@ -75,7 +75,7 @@ class Additions:
 
     def _search_attributes(self, place: str, owner: Any) -> None:
         for name, value in list(vars(owner).items()):
-            if id(value) in _searched_functions or _parts_finder(value) is None:
+            if id(value) in _searched_functions or _parts_finder(type(value)) is None:
                 continue
             # These are Python's builtins, and what Dynamo installs beside a function that it has compiled.
             if name.startswith("__") and isinstance(owner, ModuleType):
@@ -121,12 +121,6 @@ def operator_name(value: Any) -> str | None:
     return None
 
 
-def _parts_finder(value: Any) -> Callable[[Any], Iterable[Any]] | None:
-    kind: Any = type(value)
-    return _finder_for(kind)
-
-
-@functools.cache
 def _finder_for(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     """Return the function that lists what an object of this kind holds, or None if it can lead to no code."""
     if issubclass(kind, (dict, list, tuple)):
@@ -144,6 +138,10 @@ def _finder_for(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     if any("__call__" in vars(base) for base in kind.__mro__):
         return lambda _callable: []
     return None
+
+
+# The search asks this about a hundred thousand objects, of a few hundred kinds.
+_parts_finder: Callable[[type], Callable[[Any], Iterable[Any]] | None] = functools.cache(_finder_for)
 
 
 def _name_of(value: Any) -> str:
