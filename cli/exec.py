@@ -21,7 +21,7 @@ from kernel_cache.store.command_cache import fetching_for_commands
 from kernel_cache.store.run_folder import run_folder
 from kernel_cache.store.settings import Settings
 
-from .gate import Verdict, finish_log
+from .gate import Verdict, doubts_about_hosts, finish_log
 from .output import complain
 from .program import Program
 
@@ -73,6 +73,7 @@ def exec_(directory: str | None, fail_on_miss: bool, report: TextIO | None, comm
                 _tell(warning)
             verdict = Verdict.of_run(folder)
             verdict.doubts += [f"{name} is still running" for name in dict.fromkeys(left_running)]
+            verdict.doubts += doubts_about_hosts(command[0])
 
     failures = verdict.failures()
     if fail_on_miss:

@@ -21,6 +21,7 @@ from .output import count
 _SHORTEST_SHOWN_SECONDS = 0.1
 # In a run's folder, this names a program in which nothing had kcache. An outer run reads it too.
 _UNSEEN_FILE = "unseen"
+_LAUNCHERS = ("srun", "mpirun", "mpiexec")
 
 Runtimes = Mapping[str, Mapping[str, Any]]
 
@@ -81,6 +82,14 @@ def finish_log(folder: str, program: str, is_gate: bool) -> str | None:
     except OSError:
         log.note_loss()
     return f"{_unseen(program)}, so no runtime's builds were seen" if is_python else None
+
+
+def doubts_about_hosts(program: str) -> list[str]:
+    """A launcher's tasks on this host are seen, and would pass for the whole job."""
+    name = os.path.basename(program)
+    if name.partition(".")[0] not in _LAUNCHERS:  # Debian has `mpirun.openmpi` too
+        return []
+    return [f"{printable(name)} may start tasks on other hosts, so put `kcache exec` after it"]
 
 
 def _unseen(program: str) -> str:

@@ -197,6 +197,15 @@ def test_gate_fails_if_nothing_of_the_job_has_kcache(node, tmp_path):
     gate(node, "env", sys.executable, "-c", "", status=0)
 
 
+@pytest.mark.parametrize("name", ["srun", "mpirun.openmpi", "mpiexec"])
+def test_gate_fails_around_a_launcher_and_passes_inside_it(node, tmp_path, name):
+    (launcher := tmp_path / name).symlink_to("/usr/bin/env")
+    gate(node, launcher, sys.executable, "-c", "", status=1)
+    assert f"{name} may start tasks on other hosts" in failures(node)[0]
+    inside = [launcher, "kcache", "exec", "--fail-on-miss", "--", sys.executable, "-c", ""]
+    assert subprocess.run(inside, env=node.variables).returncode == 0
+
+
 def test_compile_that_kcache_cc_passes_through_fails_the_gate_and_a_question_does_not(node):
     write_all(node.folder, {"a.c": "int a;"})
     python = f"{sys.executable} -c '' && "

@@ -45,7 +45,6 @@ PINNED = {
         "fill.autotune": "5722daa79a54",
         "known_by_its_ir": "abd13d51d299",
         "launcher": "5b6bc12d9d89",
-        "triton_key": "04236c973438",
     },
     "cuda_core": {"cuda_core": "ed4f7666e8ef"},
     "pyopencl": {"one": "6e8a4c43fba6"},
