@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -69,7 +70,8 @@ def test_four_processes_compile_three_kernels_once_and_the_cache_moves(compile_k
     assert not os.listdir(scratch) and not os.path.exists("stock")
     rows = [line.split() for line in kcache("ls").stdout.splitlines()[1:]]
     kernels = [(name, "triton", "sm_90") for name in ("add", "matmul", "row_max")]
-    assert [(row[0][:-33], row[1], row[3]) for row in rows] == [*kernels, ("triton_key", "triton", "unknown")]
+    own_hash = (f"triton_key_{sys.modules['triton'].__version__}", "triton", "unknown")
+    assert [(row[0][:-33], row[1], row[3]) for row in rows] == [*kernels, own_hash]
     assert [row["processor"] for row in json.loads(kcache("ls", "--json").stdout)[:3]] == ["cuda"] * 3
     kcache("export", "warm.zip")
     shutil.move(root, "moved")
@@ -90,6 +92,36 @@ print((getattr(cache, "triton_key", None) or compiler.triton_key)(), () in calls
     kcache("export", "warm.zip")
     on_a_new_node = run(sys.executable, "-c", program, KCACHE_DIR="new", KCACHE_LAYERS="warm.zip").stdout
     assert on_a_new_node == stock.replace(" True", " False"), "the hash is the same, and the library was not hashed"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "own = home.triton_key; home.triton_key = functools.wraps(own)(lambda: own() + 'salt')",
+        "own = home.triton_key; home.triton_key = functools.cache(lambda: own() + 'salt')",
+        "home.__version__ += 'salt'",
+    ],
+)
+def test_hash_that_a_program_has_changed_is_neither_shared_nor_replaced(change):
+    program = """
+import functools, sys, triton.compiler.compiler as compiler, triton.runtime.cache as cache
+home = cache if hasattr(cache, "triton_key") else compiler
+exec(sys.argv[1])
+import kernel_cache
+kernel_cache.activate("triton")
+print("salt" in home.triton_key())
+"""
+    printed = [subprocess.check_output([sys.executable, "-c", program, each]) for each in (change, "", change)]
+    assert printed == [b"True\n", b"False\n", b"True\n"]
+
+
+def test_strict_job_whose_kernels_are_in_a_layer_does_without_tritons_hash_and_the_remote(kcache):
+    run(sys.executable, PROGRAM, "add")
+    kcache("export", "warm.zip", "add")
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        remote = f"http://127.0.0.1:{closed.getsockname()[1]}/kernels"
+    variables = {"KCACHE_DIR": "new", "KCACHE_LAYERS": "warm.zip", "KCACHE_REMOTE": remote, "KCACHE_STRICT": "1"}
+    assert "1 hit, 0 builds" in run(sys.executable, PROGRAM, "add", **variables).stderr
 
 
 @pytest.mark.parametrize("pattern", ["*.cubin", "*.files/add.ptx", "*.files/add.json"])

@@ -283,6 +283,19 @@ print(hasher.hexdigest(), torch_key().hex())
     assert "keeps its own cache" not in ours.stderr
 
 
+def test_hash_of_torch_that_a_program_has_changed_is_not_remembered(node):
+    program = """
+import sys, kernel_cache, torch._inductor.codecache as codecache
+if sys.argv[1:]:
+    own = codecache.torch_key
+    codecache.torch_key = lambda: own() + b"salt"
+kernel_cache.activate("torch")
+print(codecache.torch_key().endswith(b"salt"))
+"""
+    ours = node()
+    assert [ours.run_alone("-c", program, *salt) for salt in (["salt"], [])] == ["True\n", "False\n"]
+
+
 def test_torch_whose_key_has_lost_a_part_shares_no_graph(fleet):
     program = """
 import torch, kernel_cache

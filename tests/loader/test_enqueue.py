@@ -119,7 +119,7 @@ def test_enqueue_is_one_function_before_and_after_its_first_call_and_only_a_call
     assert (kept(A, B) == A + B).all() and (kept(B, B) == B + B).all()
     before = add.enqueue
     before(A, B)
-    assert add.enqueue is before
+    assert add.enqueue is before and (type(add).enqueue(add, A, B) == A + B).all()
     closed = add.with_options()
     closed.close()
     late = closed.enqueue

@@ -14,6 +14,8 @@ def pinned_digests(cache_folder, same_everywhere=()):
     digests = {}
     for path in cache_folder.glob("*.info"):
         label, fields = path.stem.rpartition("_")[0], json.loads(path.read_text())["fields"]
+        if label.startswith("triton_key_"):  # its label has Triton's version, and a miss of it compiles nothing
+            continue
         fields.pop(DETAILS, None)  # they are no part of the hash
         fixed = {name: value if name in same_everywhere else type(value).__name__ for name, value in fields.items()}
         digests[label] = KernelKey(label, fixed).digest[:12]

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from kernel_cache.integrations.kit.closures import defaults_and_closure_of
 
+_CACHED_FUNCTION: Any = type(functools.cache(print))
+
 
 class _Searched(NamedTuple):
     """What a module or a class held when it was last searched."""
@@ -54,6 +56,11 @@ class ForeignCode:
             return False
         # What `namedtuple` and its like generate has neither a file nor a module.
         return module in sys.modules or not value.__code__.co_filename.startswith("<")
+
+    def is_own_function(self, value: Any) -> bool:
+        """Whether this is a function of the runtime's, perhaps behind `functools.cache`, and no wrapper around one."""
+        function = vars(value)["__wrapped__"] if type(value) is _CACHED_FUNCTION else value
+        return isinstance(function, FunctionType) and not self.is_foreign(function)
 
     def describe(self, value: Any) -> list[object]:
         """Return the code of a function or a class, and the values that it names, in a form that `repr` tells apart."""

@@ -5,9 +5,11 @@ need not repeat the slow work: XXH3 tells the bytes apart in a sixth of the time
 """
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from xxhash import xxh3_128
 
+from kernel_cache.errors import KernelCacheError
 from kernel_cache.integrations.kit.remembered import Stamp, have_settled
 from kernel_cache.pack.pack import KernelPack
 from kernel_cache.store.key import KernelKey
@@ -43,9 +45,13 @@ def shared_answer(
         query = Query(key := key_for(digest_of_contents(folder, stamps)))
     except OSError:
         return work_out()  # which may not need the file that cannot be read
-    if (pack := tiers.peek(query)) is not None:
-        return pack.binary.decode()
+    # The job has not asked for this entry and can do without it, so its trouble is no error even under `strict`.
+    with suppress(OSError, KernelCacheError):
+        if (pack := tiers.peek(query)) is not None:
+            return pack.binary.decode()
     answer = work_out()
     if look() == stamps:
-        tiers.store(query, KernelPack.create(key.label, answer.encode(), ".bin"), replace=True)
+        with suppress(OSError, KernelCacheError):
+            tiers.store(query, KernelPack.create(key.label, answer.encode(), ".bin"), replace=True)
+            tiers.evict(key.name)
     return answer

@@ -157,7 +157,8 @@ class OpenClContext(DeviceContext):
 
     def view_of(self, array: Any, stream: Any) -> DeviceView | None:
         # Nothing is such an array before its module has been imported.
-        if not isinstance(array, getattr(sys.modules.get("pyopencl.array"), "Array", ())):
+        array_class: Any = getattr(sys.modules.get("pyopencl.array"), "Array", ())
+        if not isinstance(array, array_class):
             return super().view_of(array, stream)
         buffer = array.base_data
         if buffer is not None and not isinstance(buffer, cl.MemoryObjectHolder):

@@ -25,6 +25,13 @@ if TYPE_CHECKING:
     from kernel_cache.loader.launch.enqueue import Enqueuer
 
 
+class _MethodMadeOnce(cached_property[Callable[..., Any]]):
+    """Decorates a function that makes an object's method. It can be called through the class too, as methods can."""
+
+    def __call__(self, owner: object, /, *args: Any, **keywords: Any) -> Any:
+        return self.__get__(owner)(*args, **keywords)
+
+
 class KernelMod(Closing):
     """One function of a loaded binary, which stays loaded until this is closed or dropped."""
 
@@ -88,7 +95,7 @@ class KernelMod(Closing):
         except (ArgumentError, DeviceError) as error:
             raise type(error)(f"{self.name}: {error}") from error.__cause__
 
-    @cached_property
+    @_MethodMadeOnce
     def enqueue(self) -> Callable[..., Any]:
         """Like a call, but on the current stream of the arrays' framework, with its allocator, and without waiting."""
         # A method would put a Python call before the native function, for a caller who keeps it in a variable.

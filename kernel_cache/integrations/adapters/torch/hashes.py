@@ -8,6 +8,8 @@ from typing import Any
 
 from kernel_cache import RuntimeCache, RuntimeHook, Scope
 
+from .additions import FOREIGN
+
 # Of several files for one module, Python imports the one whose suffix comes first here.
 _MODULE_SUFFIXES = (*EXTENSION_SUFFIXES, *SOURCE_SUFFIXES, *BYTECODE_SUFFIXES)
 _CODECACHE = "torch._inductor.codecache"
@@ -49,8 +51,12 @@ def _hash_modules(_original: Any, roots: list[str], prefix: str, hasher: Any) ->
 
 @HOOK.around(f"{_CODECACHE}:torch_key", knows="")
 def _hash_of_torch(original: Any) -> bytes:
-    folder = os.path.dirname(str(sys.modules["torch"].__file__))
-    return bytes.fromhex(_cache.remembered("torch_key", folder, lambda: original().hex(), once=True))
+    if not FOREIGN.is_own_function(original.function):  # only torch's own follows from its files
+        return bytes(original())
+    torch = sys.modules["torch"]
+    # The hash holds the version that this process has imported, which need not be the one in the files.
+    name, folder = f"torch_key {torch.__version__}", os.path.dirname(str(torch.__file__))
+    return bytes.fromhex(_cache.remembered(name, folder, lambda: original().hex(), once=True))
 
 
 @HOOK.around(f"{_CODECACHE}:CacheBase.get_system")
