@@ -1,3 +1,4 @@
+# `PYTHON=python3.13 VENV=.venv313` picks another Python for any target.
 PYTHON ?= python3
 VENV ?= .venv
 BENCHMARKS ?= first_result vllm_start compilers numba_librosa first_hit bundles insert fetch_ahead delivery verify builds beside_ccache launcher launches enqueue triton_compile startup leaks
@@ -24,7 +25,7 @@ test: $(VENV)/.installed-dev
 	"$(BIN)/python" -m pytest -n auto $(PYTEST_ARGS)
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; fi
 
-# Apart from the others, which load a double of the driver.
+# Apart from the others, which load a double of the driver. If PYTHON has torch, its packages are borrowed.
 test-gpu: $(GPU)/.installed
 	PATH="$(GPU)/bin:$$PATH" "$(GPU)/bin/python" -m pytest -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests) $(PYTEST_ARGS)
 
@@ -37,14 +38,16 @@ test-runtimes: $(RUNTIMES)/.installed
 	PATH="$(RUNTIMES)/bin:$$PATH" "$(RUNTIMES)/bin/python" -m pytest -n auto tests/large_runtimes $(PYTEST_ARGS)
 
 # Outside CI, since it installs each runtime twice. The newest JAX needs a Python 3.12 or 3.13 on PATH.
+# It needs 6 GB. VERSIONS=jax or VERSIONS=jax-0.6 picks some.
 test-versions: $(VENV)/.installed-dev
 	"$(BIN)/python" tests/each_version.py $(VERSIONS)
 
 # Outside CI: TileLang, Warp and the other compilers, at each end of their rows' ranges. It needs nvcc and clang.
+# VERSIONS=oldest or VERSIONS=newest picks one end.
 test-compilers: $(COMPILERS_VENV)/.installed
 	"$(BIN)/python" tests/each_compiler.py "$(COMPILERS_VENV)" $(VERSIONS)
 
-# Outside CI, since vLLM is large. It downloads a small model from Hugging Face.
+# Outside CI, since vLLM is large. It downloads a small model from Hugging Face, and needs Redis and libnuma.
 test-vllm: $(VLLM)/.installed
 	PATH="$(VLLM)/bin:$$PATH" "$(VLLM)/bin/python" -m pytest tests/serving $(PYTEST_ARGS)
 
@@ -84,6 +87,7 @@ bench: $(if $(filter compilers,$(BENCHMARKS)),$(COMPILERS_VENV)/.installed)
 		PATH="$$PATH:$(abspath $(VENV))/minio/bin" "$$home/bin/python" benchmarks/$$name.py || exit; \
 	done
 
+# SEEDS is how many programs each runtime's differential test tries.
 stress: export DIFFERENTIAL_SEEDS = $(SEEDS)
 stress: $(VENV)/.installed-dev $(RUNTIMES)/.installed
 	"$(BIN)/python" benchmarks/stress.py

@@ -23,6 +23,9 @@ def diff(directory: str | None, a: str, b: str, as_json: bool) -> None:
     It compares binaries, metadata, .info and extra files, under the same relative paths. It exits with 1 if a
     kernel differs, is missing or is damaged. A or B may also be one kernel's file.
 
+    A copy equals its origin, so these do not count: a JSON's layout, binFileName, times, signatures, dependency
+    records, and files that belong to no kernel.
+
     \b
     Example:
       kcache diff rank_0/kernel_meta kernels.zip

@@ -40,7 +40,8 @@ def run(directory: str | None, /, target: str, values: tuple[str, ...], as_json:
     """Run a kernel and time it.
 
     A VALUE is a .npy file or a number, in the kernel's order or as NAME=VALUE. Tensors that are not given
-    are random: floats from 0 to 1, integers 0 or 1.
+    are random: floats from 0 to 1, integers 0 or 1. A struct or a vector is its numbers with commas between them.
+    The time is that of a whole checked call, with its copies.
 
     \b
     Examples:

@@ -28,7 +28,8 @@ def stats(directory: str | None, remote: str | None, as_json: bool, prometheus: 
     """Show the cache's size, hits and misses.
 
     The counts are those of every process that has used the directory and may write there. A remote
-    keeps no counts, so there it shows the contents.
+    keeps no counts, so there it shows the contents. What the hits of kcache-cc took is taken off the time saved, which
+    can so be negative.
 
     \b
     Example:

@@ -1,4 +1,8 @@
-"""Ending a command cleanly on Ctrl-C or SIGTERM, wherever Python happens to be when the signal arrives."""
+"""Ending a command cleanly on Ctrl-C or SIGTERM, wherever Python happens to be when the signal arrives.
+
+A lock or a draft that the command was just making or removing may stay until the next sweep. The library leaves signals
+to its program.
+"""
 
 import atexit
 import signal

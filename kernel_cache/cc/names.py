@@ -1,6 +1,9 @@
 """The names of a command's output and depfile, which are left out of its key where they shape nothing.
 
 Two targets that share a source differ only in these, and CMake may spell the checkout's path in them.
+
+They count for a link, a wrapper, a flag that names or hides a file, and a result that holds the name, cannot be
+searched, or has a third file. The terminal and the language count only if the compiler printed anything.
 """
 
 import os

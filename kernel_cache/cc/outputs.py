@@ -4,6 +4,11 @@ The first file is the pack's binary. The JSON's `outputs` has each file's name f
 depfile and the messages are stored with placeholders for folders, so that another checkout gets its own paths in
 them. If the command's names shaped nothing, the files are named `$OUTPUT` and `$DEPFILE`, and the depfile lacks its
 target.
+
+Each of the `outputs` also says whether it is `executable` or a `depfile`. Those after the first are the extra files
+`output1` and so on, beside `stdout` and `stderr`. In those two and in a depfile, a placeholder stands between two zero
+bytes, followed by `!` if its links were resolved. A depfile with a `layout`, `gcc` or `clang`, is broken into lines
+anew as that compiler does.
 """
 
 import os

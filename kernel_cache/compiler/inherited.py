@@ -10,6 +10,13 @@ The CMake module writes a file for each language. A line of it is a kind, a spac
     tree           the project's source folder, or its build folder
     arch           a CUDA architecture
     system         what the project is built for, if that is another machine
+
+The manifest's flags come last, and its own defines, include folders and `arch` win. Only the definitions and the
+folders go to OpenCL, NVRTC and `command` kernels, and to those of a language that the project has not enabled. NVRTC
+builds for one architecture, so of several it gets the PTX of the lowest.
+
+Kernels are optimised unless the build type is `Debug`. Flags for a program's position independence or for hiding
+symbols are left out, since a kernel is found in its library by name.
 """
 
 import os

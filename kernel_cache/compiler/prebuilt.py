@@ -1,4 +1,9 @@
-"""Kernels that were built already, in a tree, a bundle or a wheel, as the input of `kcache build`."""
+"""Kernels that were built already, in a tree, a bundle or a wheel, as the input of `kcache build`.
+
+A pack that lists several functions, as a linked library does, gives one stub for each, as `FOLDER/FUNCTION`. If another
+pack has that name too, it is `FOLDER/PACK/FUNCTION`. `--out` also copies the kernels, without their keys and
+signatures.
+"""
 
 import os
 from collections import defaultdict

@@ -2,6 +2,9 @@
 
 `Program.compile` gives a cache only a hash, which leaves out the headers and the compiler's exact build. So the
 function that makes the hash is wrapped, to see the source and the options. A program's own key is taken as it is.
+
+A program's own `get` is only a question, so `no_compile` does not refuse it, and its own store counts as a build. `len`
+and `clear` cover this cache's entries in the directory.
 """
 
 import dataclasses

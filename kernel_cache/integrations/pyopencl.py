@@ -1,4 +1,9 @@
-"""PyOpenCL's builds in kcache: `build_program(context, source, options)`."""
+"""PyOpenCL's builds in kcache: `build_program(context, source, options)`.
+
+There is one entry per device. Its key holds the device, the driver, the source, the options and every header that the
+source could include, but not where the include folders are. PoCL still compiles at the first launch of each work-group
+size.
+"""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""`[tool.kcache]` in a pyproject.toml: build a manifest's kernels into the project's wheel."""
+"""`[tool.kcache]` in a pyproject.toml: build a manifest's kernels into the project's wheel.
+
+The sdist gets the manifest, the sources, the headers beside them and the include folders.
+"""
 
 import os
 import sys

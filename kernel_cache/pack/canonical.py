@@ -9,6 +9,10 @@ Every value starts with a one-letter tag. Lengths and counts are 8 bytes, big-en
     b LENGTH BYTES     bytes
     l COUNT VALUES     a list
     m COUNT PAIRS      a mapping: each key as text, then its value, in order of the keys' UTF-8 bytes
+
+A lone surrogate is its three bytes. For a checksum, a float with a whole value is encoded as that exact integer,
+however long, because JSON tools rewrite `1.0` as `1`; `-0.0` is `0`. Every xxh3 in hex is lower-case and big-endian,
+with seed 0 unless one is given.
 """
 
 import os

@@ -5,6 +5,10 @@ and this member without its two checksums. It survives re-indenting, and keys th
 
 `file_checksum` is the xxh3-64 of the file's bytes up to its own 16 digits. The file ends with them and
 `"}}` and a newline, so a reader checks an untouched file without encoding anything.
+
+If `file_checksum` holds, `checksum` need not be computed; if not, `checksum` decides. It may be absent, as it is when
+the JSON has a run of 19 digits or more. Unknown fields are kept. A file whose `file_checksum` does not hold is not
+believed about needing something newer, since one flipped bit could say so.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""Which operator a kernel implements, and for which tensors: what a selection goes by."""
+"""Which operator a kernel implements, and for which tensors: what a selection goes by.
+
+An AscendC kernel says so in `simplifiedKey` and `supportInfo`, where a list of tensors counts as its first, and its
+folder names its chip. TBE and AKG say so in the `.info`, with shapes as the device has them. kcache's own kernels have
+`op`, `args`, `formats` and `arch`, and a variant's values are its `attrs`.
+"""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,11 @@
-"""The types of what a kernel takes by value, such as `float4` or `struct{scale: float32, shift: int32}`."""
+"""The types of what a kernel takes by value, such as `float4` or `struct{scale: float32, shift: int32}`.
+
+A vector of 2, 3 or 4 has its usual name, such as `float4`, `uchar3` or `half2`. Any vector can also be written as
+`float32x8` or `bfloat16x2`, since OpenCL's `int8` and `float16` are dtypes here. Pass a tuple. `in a: float4[n]` is
+short for `float32[n, 4]`.
+
+On CUDA and OpenCL, a vector has the size and alignment that the language gives it.
+"""
 
 import re
 from functools import lru_cache

@@ -1,4 +1,12 @@
-"""The GPUs that a CUDA kernel is built for, in nvcc's spelling or CMake's, and the kind of binary that they make."""
+"""The GPUs that a CUDA kernel is built for, in nvcc's spelling or CMake's, and the kind of binary that they make.
+
+- `sm_90`, `90-real`: Machine code
+- `compute_90`, `90-virtual`: PTX
+- `90`: Both, as in CMake; or just the one that `output` or NVRTC can make
+- `all`, `all-major`: What nvcc means by those
+- `native`: For `--device`, or else for `cuda:0`
+- none: For the GPU that loads it, or for `kcache build --device cuda:0`
+"""
 
 import re
 

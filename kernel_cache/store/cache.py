@@ -1,4 +1,9 @@
-"""KernelCache: the cache as a program sees it. It checks arguments, and leaves the work to `tiers.py`."""
+"""KernelCache: the cache as a program sees it. It checks arguments, and leaves the work to `tiers.py`.
+
+A plain name such as `add` may be the name of the user's files too. If `add.o` is there and kcache did not write it, it
+stays: `get_or_build` and `reserve` return the build uncached, with a warning, and `insert` raises an error unless it is
+given `replace`. A test can pass a `clock`: any object with the `time`, `monotonic` and `sleep` of the `time` module.
+"""
 
 # Upkeep, transfers and enums are imported by the methods that need them, so that a process that only hits loads none.
 # ruff: noqa: PLC0415

@@ -4,6 +4,9 @@ It holds the counters, and the running size of the cache that spares an insert a
 its being right: if it is lost or torn, the next insert counts the directory again.
 
 A repeated hit of kcache-cc comes here, and importing `os`, filelock or a JSON library would cost more than that hit.
+
+The size is `base_bytes` plus `added_bytes`, and likewise for entries; a scan also sets `counted_at`.
+`.kcache/runtimes.json` is like it, with names such as `torch.hits`.
 """
 
 import fcntl

@@ -1,4 +1,9 @@
-"""KernelKey: the hash of everything that goes into a build."""
+"""KernelKey: the hash of everything that goes into a build.
+
+Unless the kernel brings its own, a keyed entry's `.info` is `{"label", "key", "fields"}`, with the key's details as the
+field `$details`. Bytes, and text past 4,096 characters, stand there as `{"sha256", "size"}`, so the digest cannot
+always be worked out again from it.
+"""
 
 import re
 from collections.abc import Callable, Mapping

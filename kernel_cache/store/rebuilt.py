@@ -1,4 +1,7 @@
-"""What a job has built again under `recache`. Nothing else that kcache stored may hit in such a job."""
+"""What a job has built again under `recache`. Nothing else that kcache stored may hit in such a job.
+
+Under `kcache exec` the job's processes on one host build each entry once; without it, each process builds its own.
+"""
 
 import os
 from contextlib import suppress

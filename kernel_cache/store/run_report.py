@@ -1,4 +1,9 @@
-"""What the log of one `kcache exec` comes to."""
+"""What the log of one `kcache exec` comes to.
+
+A moment counts once in the whole job, for the innermost compile. The time saved is what the hits took to build, less
+the compiles inside them and what kcache-cc took to hit. A compile that only an output showed, or that kcache-cc passed
+through, has no time.
+"""
 
 import json
 from collections import Counter, defaultdict

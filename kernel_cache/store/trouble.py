@@ -1,4 +1,8 @@
-"""What becomes of trouble in the cache: a counter and one warning, or in strict mode an error."""
+"""What becomes of trouble in the cache: a counter and one warning, or in strict mode an error.
+
+An I/O error is warned of once per kind, and at most one such warning is given a minute. The rest go to the debug log
+and the `errors` counter.
+"""
 
 from collections.abc import Hashable
 

@@ -1,4 +1,8 @@
-"""Waiting for whoever is building an entry. A lock in the directory and a lease on the remote share this loop."""
+"""Waiting for whoever is building an entry. A lock in the directory and a lease on the remote share this loop.
+
+A holder that finishes late gets the stored entry, and does not rewrite it. After two holders in turn have stored
+nothing, the remaining waiters stop queueing and build side by side.
+"""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -1,4 +1,8 @@
-"""Building and loading the doubles of the CUDA and Ascend drivers, and making kernels for each device."""
+"""Building and loading the doubles of the CUDA and Ascend drivers, and making kernels for each device.
+
+CUDA's double is compiled against the toolkit's `cuda.h`. Set ACL_HEADER to the path of CANN's `acl_rt.h` to check
+Ascend's in the same way.
+"""
 
 import ctypes
 import gc

@@ -2,6 +2,20 @@
 
 A fact is a kind, a subject and the value that was measured. A record spells it `$KIND VALUE SUBJECT`, as the name of
 a program that must not be on PATH. That is true of any host, so a record needs no other table for them.
+
+VALUE is 32 hex digits of the sha256 of what was measured, or `-` for nothing. The kinds are:
+
+  - `folder`, `listing`, `modules`: That a folder exists; the names in it; those of them that Python could import
+  - `link`, `venv`: Where a link leads; the settings of a `pyvenv.cfg`
+  - `found`, `home`: Whether a program is on `PATH`; where it is installed
+  - `library`: The library of that name on `LD_LIBRARY_PATH`, if it differs from the recorded file
+  - `variable`, `cpu`: A variable's value; the processor
+  - `pin`: The real path of a placeholder that the result spells out
+  - `plan`, `steps`: What the compiler prints with the flag SUBJECT; the programs that its wrapper runs meanwhile
+  - `circumstance`: For `kcache-cc`: the output's names, the terminal and language, or whether stdin is empty
+  - `watched`: Nothing. A result without it applies only to a plain build.
+  - `expanded`: Nothing. It says that `__FILE__` was looked at. A result without it does not apply if it has a file
+    under `$1` or the like.
 """
 
 import os

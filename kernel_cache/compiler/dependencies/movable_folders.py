@@ -6,6 +6,10 @@ A place is a folder that may be elsewhere on another host. A path in one is name
   $TOOLCHAIN   where the compiler is installed
   $1, $2, ...  the folders that flags and variables give by their absolute paths, in order
   $PATH:NAME   where the program NAME on PATH is installed
+
+A path that lies under one folder with the checkout, unless that is a system folder, is also recorded by its way from
+the checkout, since a tool may have reached it with `..`. So if a `command` runs a conda Python from such a place, a
+checkout at another depth compiles once more.
 """
 
 import os

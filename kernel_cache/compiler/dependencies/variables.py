@@ -2,6 +2,9 @@
 
 The documented ones are listed here. `recording/plan.py` learns of the others from a compiler. For any other tool,
 the files that it ran are searched for them, here and in `recording/mentions.py`.
+
+For Python, PYTHONPATH and its kin count. If a script of the project works a name out or takes the whole environment,
+all variables count, except those of a login or a terminal.
 """
 
 import os

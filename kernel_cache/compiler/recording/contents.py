@@ -1,6 +1,9 @@
 """What the contents of a build's inputs and outputs say that no watcher sees: the clock, and paths spelt out.
 
 A result that spells out the path of a place is pinned to it, and another checkout compiles its own.
+
+So is one whose input spells out the checkout, such as a generated header. A hash of a path, or under a prefix map
+clang's hash of a lambda's name, is not seen.
 """
 
 import os

@@ -1,6 +1,11 @@
 """Which folders' paths `__FILE__` has put into a compile.
 
 A compiler may turn such a name into instructions or a number, so the output need not show it. The preprocessor's does.
+
+`__FILE__` counts if it was expanded to a path that moves, except in a call behind `if (0)` in code without templates.
+`__builtin_FILE` and `std::source_location` count if they occur at all, and for clang, which names a lambda by its file,
+so does `__PRETTY_FUNCTION__` beside templates. The same holds for `__FILE__` under NVRTC, OpenCL and a `command`, which
+cannot be asked.
 """
 
 import os

@@ -1,4 +1,9 @@
-"""What a plain compiler read, where it cannot be watched: from its depfile, its linker's trace, and its sources."""
+"""What a plain compiler read, where it cannot be watched: from its depfile, its linker's trace, and its sources.
+
+A depfile does not show specs and configuration files, linker scripts, precompiled headers, profile data, modules, thin
+archives, `.incbin`, a macro passed to `__has_include`, a device link, or a second source in one command. Such a build
+is compiled every time. What a watching host has built still hits, unless it was built through a wrapper.
+"""
 
 import os
 import re

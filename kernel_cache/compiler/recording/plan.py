@@ -2,6 +2,9 @@
 
 A build records the answer, and a hit needs the same one. A host remembers for which environments it has got it, so a
 warm build starts no process, and a new variable that changes nothing costs one question.
+
+A script that holds nothing but `exec /path/to/nvcc "$@"`, or the same for gcc or clang, counts as a link and not as a
+wrapper.
 """
 
 import os

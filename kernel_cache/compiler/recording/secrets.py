@@ -2,6 +2,8 @@
 
 A compiler's own settings may be stored, and so may the variables that a kernel names in `env`. Any other value is
 masked in messages and in the flags that an entry lists. A result or a record that holds one is not cached.
+
+A value that also stands in a file that the build read, without its variable's name, is taken for that file's text.
 """
 
 import json

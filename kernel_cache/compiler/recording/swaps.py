@@ -1,6 +1,8 @@
 """Refusing a build during which another file took the place of one that it read.
 
 Inputs are hashed by their paths after the compile, and by then a link may lead elsewhere or a folder be another.
+
+A manifest's kernel is then compiled once more; if a file changes again, the result is not stored.
 """
 
 import os

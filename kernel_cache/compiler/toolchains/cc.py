@@ -1,4 +1,7 @@
-"""C and C++: gcc, clang, or whatever takes their flags."""
+"""C and C++: gcc, clang, or whatever takes their flags.
+
+With `-gsplit-dwarf` the debug information stays in the library, since a pack is loaded from memory.
+"""
 
 import os
 import re

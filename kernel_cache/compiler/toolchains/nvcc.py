@@ -1,4 +1,10 @@
-"""CUDA through nvcc: a cubin for one architecture, a fatbin for several, or PTX."""
+"""CUDA through nvcc: a cubin for one architecture, a fatbin for several, or PTX.
+
+A define of one or two letters, such as `T`, takes effect after CUDA's own headers, which use such names.
+
+With `-lineinfo` or `-G` the compiler runs in the manifest's folder, so that a profiler finds the source, and each
+checkout builds its own.
+"""
 
 import os
 import re

@@ -1,4 +1,10 @@
-"""OpenCL C, built by the device's own driver in a child process."""
+"""OpenCL C, built by the device's own driver in a child process.
+
+The key holds the platform, the device, the driver's version, the options, and the driver's variables that add options,
+such as `POCL_EXTRA_BUILD_FLAGS`.
+
+A file that is wrapped in a raw string of C++, `R"( ... )"`, is read without the wrapping.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Running a command under the watcher, and what comes of it."""
+"""Running a command under the watcher, and what comes of it.
+
+Before Linux 7.4, a signal can make a watched call fail, as when a dash script has background jobs. kcache sees that,
+and runs the command again unwatched, unless it has used its stdin or another such descriptor.
+"""
 
 import marshal
 import os

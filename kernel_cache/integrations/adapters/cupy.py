@@ -2,6 +2,8 @@
 
 CuPy's own key has the source, the options and the compiler's version. It leaves out the program's headers and the
 toolkit's, what the environment tells the compiler, and what is linked in.
+
+With nvcc, each lookup runs the preprocessor. CuPy still compiles an empty file at each start, to learn NVRTC's version.
 """
 
 import dataclasses

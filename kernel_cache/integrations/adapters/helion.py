@@ -2,6 +2,8 @@
 
 Helion's key has the kernel's source, its arguments and the device. The versions of the compilers are added, so that a
 fleet searches again when they change.
+
+A result that is already in Helion's folder is shared as it is. The Triton kernels that a search tries are not stored.
 """
 
 from typing import Any

@@ -3,6 +3,8 @@
 They are hard links, or else copies, in a temporary folder of this process's own, so that they outlast an eviction
 or a repair. The folder goes when the process ends. Its owner holds a lock on it, and a later process deletes the
 folders that nobody holds. Inside it, files that belong together share a subfolder, and only the latest are kept.
+
+If TMPDIR is read-only or forbids executables, `/tmp`, `/var/tmp`, `/dev/shm` and the cache's `.kcache` are tried.
 """
 
 import atexit

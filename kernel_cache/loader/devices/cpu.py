@@ -1,4 +1,8 @@
-"""The host CPU as a device: a binary is a shared library, and a launch is a call."""
+"""The host CPU as a device: a binary is a shared library, and a launch is a call.
+
+Loading never changes the floating-point modes, so `-Ofast` does not turn on flush-to-zero. Libraries that a kernel
+needs stay loaded after it goes, because unloading OpenMP under its idle threads crashes.
+"""
 
 import ctypes
 import os

@@ -2,6 +2,9 @@
 
 It takes one pointer, to an array of pointers: a table of callbacks, the inputs, then the outputs. The table
 is parallel-for, malloc, free and a spare.
+
+Where its `.o` was kept without its `.so`, `cc` links it once and the library is cached. An input that the kernel
+assigns to is `inout`, and the placeholder output that AKG lists for it is zero.
 """
 
 import ctypes

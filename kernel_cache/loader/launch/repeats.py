@@ -3,6 +3,10 @@
 `repeat_call.c` reads each argument's dtype, shape, strides and device, and makes a key of those. Python checks the
 first call with each key, and leaves a plan under it. The native code then only fills in addresses and numbers. It
 decides nothing and words no error, so everything works without it, only more slowly.
+
+The arrays must be NumPy's, CuPy's, or those of a torch that has DLPack's C interface. Each call is checked if the
+kernel has over 32 arguments, or on the CPU over 8 floats. So it is with an image, local memory, a complex tensor, or a
+scalar that is no plain number.
 """
 
 import itertools

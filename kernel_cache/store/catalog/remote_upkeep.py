@@ -1,4 +1,10 @@
-"""What an operator does to a remote: counting, verifying and deleting its entries."""
+"""What an operator does to a remote: counting, verifying and deleting its entries.
+
+A large file goes with the last entry that has it; an entry that is uploaded with it at that very moment is built or
+pushed again. `prune` also deletes records that lead to no entry, and pieces that belong to none and are a day old. In a
+bucket and on `file://`, it deletes dead writers' leftovers, and the lists of jobs older than `--max-age`. On Redis, an
+entry that does not say when it was built has no age, so only a size or a count removes it.
+"""
 
 import re
 from collections import Counter

@@ -2,6 +2,10 @@
 
 An entry is verified and stored as any hit on the remote is, and the job then finds it by its own key. So a wrong
 list cannot cause a wrong hit. Nor can it cause an eviction: what the directory has no room for waits in memory.
+
+Of the processes that share a directory, one fetches for all. Small entries come first, and it pauses while a job on the
+host waits for a download of over 1 MB. A process that ends while the remote is silent waits one `remote_timeout` for
+its list.
 """
 
 import os

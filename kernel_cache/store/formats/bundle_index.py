@@ -15,6 +15,9 @@ The ZIP's comment, and so the file's last 84 bytes, says where the table is:
     kcache index 1 TABLE HOMES FILE_SIZE F CHECK
 
 Each number is 16 hex digits. F is `f` if no entry is in a folder, else `t`. CHECK is the xxh3-64 of all before it.
+
+With another version or another size, the file is read as any ZIP. A reader confirms a match against the name in the
+local header.
 """
 
 import struct

@@ -1,4 +1,15 @@
-"""Writing a bundle. The same members in the same order give the same bytes."""
+"""Writing a bundle. The same members in the same order give the same bytes.
+
+A ZIP file of stored or deflated members, with ZIP64 where it needs that. Entries come in order of their names, each as
+its JSON, its binary, its extra files and its `.info`; then the dependency records; then the index, `.kcache/index`,
+which is never compressed. Sizes and CRCs are in the local headers.
+
+A binary that several entries share is the member `.shared/SHA256`, which comes before its first use. Each entry's own
+binary is then a relative symbolic link to that.
+
+With compression, the same bytes also need the same zlib. The file is synced and appears in one step. An export holds
+two entries in memory at most, and about 3 KB per entry for the ZIP's directory.
+"""
 
 import os
 import stat

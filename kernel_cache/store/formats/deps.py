@@ -6,6 +6,12 @@
      "kcache": {...}}                                            the checksums, as in an entry's JSON
 
 A record is only a pointer. One that is lost, damaged or overwritten by a racing writer is a miss.
+
+There are up to 16 results. One applies if, in each of its groups, the files and the programs found on PATH have those
+hashes, and nothing in `absent` exists. An ID is the xxh3-128 of the group's canonical bytes.
+`compiler/dependencies/movable_folders.py` spells the names, and a name in `programs` that starts with `$` is one of the
+facts in `facts.py` beside it, whose hash is null. A record counts towards the cache's size, and goes with its last
+entry.
 """
 
 from collections.abc import Callable

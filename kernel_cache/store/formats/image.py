@@ -1,6 +1,10 @@
 """Kernels as an OCI image: one layer, which is a gzipped tar of a `kernel_meta` directory, and no program.
 
 Nothing in it says when or by whom it was made, so the same entries give the same digest.
+
+It is an OCI manifest, a configuration with only the exporter's architecture, and one `tar+gzip` layer. The layer has a
+bundle's files in a bundle's order, owned by root and dated 1970. It has no index, and a shared binary is a hard link to
+its first copy. The same digest needs the same zlib and architecture.
 """
 
 import gzip

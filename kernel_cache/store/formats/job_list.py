@@ -4,6 +4,8 @@
 
 DAY counts from 1970. The latest day comes first, and within a day the order is that of first use. The list only says
 what to fetch early, so nothing that it says is believed.
+
+NAME is the job's name, percent-encoded with `=` for `%`. Writers take turns by the lease `NAME.job.lease`.
 """
 
 import os

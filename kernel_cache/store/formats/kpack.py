@@ -7,6 +7,9 @@ little-endian. The object starts with `kcache pack N` and a newline.
     Version 2: the head's length as 8 bytes, the head, and the body. Each is a list of files in one zstd frame.
         The head has what a listing needs: a table with the path "", the JSON and the compile request.
         The table is `{PATH: [SIZE, SHA256]}` for each file in pieces, and `[SIZE, null]` for a binary that is not.
+
+The files are in a bundle's order, and the body has the small ones that the head lacks. A frame must state its plain
+size, and have a window of at most 8 MiB. Hashes and signatures cover the plain bytes.
 """
 
 import re

@@ -2,6 +2,9 @@
 
 The object `SHA256-N.piece` is `kcache piece 1` and a newline, the time of its upload as 8 bytes, and one zstd frame
 of the file's Nth million bytes. No request is then large, so even on a slow link each one ends soon.
+
+N counts from 0, and the time is in seconds since 1970, little-endian. Pieces are stored before their entry, and deleted
+after it.
 """
 
 import re

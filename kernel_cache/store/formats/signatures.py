@@ -9,6 +9,10 @@ is copied. It holds the sha256 of the `.info`.
 
 A bundle leaves out `built`, which says when and where, so that the same kernels give the same bytes. So that field
 is not signed, and the signer's name says so. A signature under the plain key covers `built`, if the entry has it.
+
+`signed_by` maps a signer to an Ed25519 signature in hex. The signer is `ed25519-` and 64 hex digits, followed by
+`/bundle` if the entry has `built`; in a bundle that signature stands under the plain key. The fields that change are
+`origin`, `build_ms`, `signed_by` and the checksums. `key` is the member's or null, and each sha256 is in hex.
 """
 
 from hashlib import sha256

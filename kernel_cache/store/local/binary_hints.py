@@ -3,6 +3,9 @@
 The file `.kcache/binaries/ABC` is for the binary that was last stored of those whose sha256 starts with ABC. So there
 are never more than 4,096 hints, and none needs deleting. A hint has the hash and the binary's latest paths, each ended
 by a zero byte, and then one more zero byte. It may be stale or torn, so the binary's bytes are always checked.
+
+In a directory that kcache did not create, kernels under plain names keep a copy each, since a compiler may overwrite
+one in place.
 """
 
 import os

@@ -6,6 +6,11 @@ works on that for more than a moment: the next one that finds the cache over its
 
 The size is `base + added`. Writers only ever add to `added`, and an evictor only ever sets `base`, so
 writers can go on during a scan, and two evictors that no lock kept apart do not subtract twice.
+
+Use is recorded as the modification time of an entry's JSON, and a time in the future is not believed. The count is
+redone daily and whenever `.kcache` is lost, which picks up entries that were copied in by hand, and the share of a
+writer that was killed. JSON that is too damaged to tell who wrote it is neither counted nor evicted; `prune --damaged`
+removes it.
 """
 
 from __future__ import annotations

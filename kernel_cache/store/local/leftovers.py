@@ -1,4 +1,8 @@
-"""Clearing away what dead writers left: temporary files, half-published entries and lock files."""
+"""Clearing away what dead writers left: temporary files, half-published entries and lock files.
+
+Each process's first store and each eviction sweep what is a minute old, and `prune` sweeps at once. A writer whose name
+is free needs no lock, so a sweeper renames its JSON before it deletes anything.
+"""
 
 import os
 import re

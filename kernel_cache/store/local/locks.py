@@ -8,6 +8,10 @@ So whoever gets a lock checks that the path still names the file that it locked.
 
 A waiter keeps the holder's file open, and reads there afterwards whether that turn ended well. The entry alone
 cannot say so, since it may be deleted at once.
+
+To build, replace or remove an entry, a writer holds its lock: `flock` on `.kcache/locks/HASH.lock`, where HASH is the
+xxh3-128 of NAME in hex. A builder writes its process and host in the file, and `done` at the end unless it leaves no
+entry.
 """
 
 import errno

@@ -3,6 +3,8 @@
 A key's name holds a hash, so every file of that name is ours. Under a plain name a kernel's JSON says which files
 are its own. If that JSON is lost, a stamp says so: an extended attribute with the hash of what kcache wrote. Where
 the file system keeps no such attributes, a file that is in doubt stays, and the kernel is not cached.
+
+The attribute is `user.kcache`: the size, a space, and the xxh3-128 of the bytes in hex.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""Deleting entries on request: by size, count, age or damage."""
+"""Deleting entries on request: by size, count, age or damage.
+
+A file that belongs to no kernel stays, except that in a directory which kcache created, `force` also takes a binary
+that has had no JSON for a minute.
+"""
 
 import os
 import shutil

@@ -1,4 +1,7 @@
-"""A static host, which serves either the objects of a bucket or a plain `kernel_meta` directory."""
+"""A static host, which serves either the objects of a bucket or a plain `kernel_meta` directory.
+
+It may answer 403 for what it lacks, compress with gzip, and redirect. A password goes only to the URL's own server.
+"""
 
 from base64 import b64encode
 from collections.abc import Iterator

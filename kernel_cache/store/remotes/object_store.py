@@ -1,4 +1,7 @@
-"""What S3, Google Cloud Storage and Azure have in common, through obstore. A lease is made by a conditional put."""
+"""What S3, Google Cloud Storage and Azure have in common, through obstore. A lease is made by a conditional put.
+
+Except on S3, a prefix that holds a foreign key such as `a//b` cannot be listed.
+"""
 
 import re
 from abc import abstractmethod

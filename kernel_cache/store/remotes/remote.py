@@ -1,4 +1,10 @@
-"""What a remote must do. It moves named runs of bytes, and knows nothing of what they hold."""
+"""What a remote must do. It moves named runs of bytes, and knows nothing of what they hold.
+
+Override `get_ranges` so that a listing downloads no binary, and `has_same` so that `push` downloads nothing. Objects
+are rarely over 1 MiB; if `get` passes its chunks through `self.gather`, a job waits for a longer one while they keep
+coming. A URL needs a host, unless you override `check_url`. `self.url` is a `RemoteUrl`, with `scheme`, `host`, `port`,
+`path`, `user`, `password` and `options`. List the options that you take in the class's `options`.
+"""
 
 import io
 import time

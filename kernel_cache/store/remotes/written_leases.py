@@ -2,6 +2,9 @@
 
 A lease is an object that its holder rewrites as it goes. A waiter takes it over once one version has stood for the
 lease's length by the waiter's own clock, so no two clocks need agree.
+
+`NAME.lease` has three lines: the holder's token, the length in seconds, and one that changes at each renewal. In Redis,
+where it expires, it is the token alone.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""`export` to an image registry, and `import` from one. The image waits in a temporary folder meanwhile."""
+"""`export` to an image registry, and `import` from one. The image waits in a temporary folder meanwhile.
+
+An export sends nothing that the registry has, and moves the tag last, so that a failed one changes nothing. An import
+checks every digest before it stores anything, resumes a cut download, and also takes an image that another tool built.
+"""
 
 import os
 from collections.abc import Iterable

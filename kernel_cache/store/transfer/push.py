@@ -3,6 +3,11 @@
 1. compare it with what the remote has. One with no large file is stored at once, if its name is free;
 2. send the pieces that the remote lacks;
 3. store the object, which so never leads to a piece that is still to come.
+
+`push` compares by the server's own hash, so it downloads an entry only if that differs. On Azure, or if Redis forbids
+scripts or a bucket encrypts with your keys, it downloads each entry's small files. Of a large file it checks only that
+the pieces are there; `verify` reads them. An entry that lacks a signature of ours is replaced. A request may take as
+long as it makes progress, with pauses of up to twice `remote_timeout`.
 """
 
 from collections.abc import Iterator, Sequence

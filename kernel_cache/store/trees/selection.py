@@ -1,4 +1,9 @@
-"""Choosing, among the kernels of an operator, the one that fits some tensors."""
+"""Choosing, among the kernels of an operator, the one that fits some tensors.
+
+Case and underscores do not matter in an operator's name. `DefaultFormat` is `ND`, and the chip `Ascend910B3` fits
+`ascend910b`. A `_relocatable` twin is returned only on request, and copies of one kernel count as one. From a linked
+library, the pack lists just the chosen entry; its JSON is then no longer the signed one, so it carries no signature.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

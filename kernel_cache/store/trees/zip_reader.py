@@ -1,6 +1,10 @@
 """Reading members of a ZIP file in place, through its index if it has one.
 
 Every read is a `pread`, so threads and forked children can share the descriptor.
+
+Members must be stored or deflated. One that points outside the archive, is a link to anything but a shared binary, or
+inflates past its stated size or the limits is refused. A bundle that is replaced while it is open is opened again at
+the next miss.
 """
 
 import os

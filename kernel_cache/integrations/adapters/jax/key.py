@@ -1,4 +1,8 @@
-"""What shapes a JAX executable and is not in JAX's own key, and the programs that no key can describe."""
+"""What shapes a JAX executable and is not in JAX's own key, and the programs that no key can describe.
+
+We add the build of jaxlib, the files that XLA's flags name, the names of scopes and parameters, and the model of the
+device or processor.
+"""
 
 import copy
 import os

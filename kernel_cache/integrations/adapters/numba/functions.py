@@ -1,4 +1,8 @@
-"""Numba: the functions that have `cache=True`."""
+"""Numba: the functions that have `cache=True`.
+
+The key follows constants, arrays, types, options, signatures, callees, overloads, jitclasses and ufuncs. A function
+that uses `numba.literally` always has one miss.
+"""
 
 import itertools
 import os

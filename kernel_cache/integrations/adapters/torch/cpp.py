@@ -1,6 +1,8 @@
 """torch.compile's C++: its libraries, its probes of the instruction set, and its precompiled header.
 
 torch's own keys for these hold absolute paths, and leave out the compiler and the headers, so they are made here.
+
+The precompiled header is made only when something must be compiled.
 """
 
 import os

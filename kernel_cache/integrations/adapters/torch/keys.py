@@ -4,6 +4,8 @@ An AOTAutograd entry skips the tracing of Python code, so it is shared only for 
 trace but torch itself. Any other graph is traced on each node, and shared from the FX graph down.
 
 Both `_additions` functions return what to add to torch's key, by name, or raise UncacheableError.
+
+The FX graph's key also holds each custom operator's schema and output types, and for a collective the rank.
 """
 
 import operator

@@ -1,4 +1,8 @@
-"""Triton's own folder under Inductor, whose static launcher and bundler go round the cache manager."""
+"""Triton's own folder under Inductor, whose static launcher and bundler go round the cache manager.
+
+Of the kernels in that folder, kcache takes only those that Inductor has unpacked from a graph while `torch` was hooked.
+The others are compiled once more, so that a node which was warm before kcache still fills it.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress

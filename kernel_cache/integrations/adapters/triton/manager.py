@@ -4,6 +4,9 @@ Triton makes a manager for each compile. It calls `get_group`, and on a miss `pu
 `put_group`. Its autotuner and its launcher builds call only `get_file` and `put`.
 
 Triton's hashes were made for one machine, and leave out much. The modules beside this one add the rest.
+
+Processes do not wait for each other over launchers and tuning results, and `no_compile` does not forbid those, but they
+count as builds.
 """
 
 import json
