@@ -27,9 +27,8 @@ _Metric = tuple[str, str, Any]  # its name, its meaning, and its value or its va
 def stats(directory: str | None, remote: str | None, as_json: bool, prometheus: bool, zero: bool) -> None:
     """Show the cache's size, hits and misses.
 
-    The counts are those of every process that has used the directory and may write there. A remote
-    keeps no counts, so there it shows the contents. What the hits of kcache-cc took is taken off the time saved, which
-    can so be negative.
+    The counts are those of every process that has used the directory and may write there. A remote keeps no counts, so
+    there it shows the contents. What the hits of kcache-cc took is taken off the time saved, so that can be negative.
 
     \b
     Example:

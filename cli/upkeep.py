@@ -40,7 +40,8 @@ def prune(directory: str | None, /, names: tuple[str, ...], remote: str | None, 
 
     The least recently used go first. With NAMEs or filters, the rules apply among the entries that they choose, and
     with no rule all of those go. With neither, the cache's own limits apply. It also sweeps up after writers that died.
-    A limit of 0 means 0 here. It exits with 1 if it has kept a kernel for want of --force.
+    Here a limit of 0 deletes everything, while in the settings it means no limit. It exits with 1 if it has kept a
+    kernel for want of --force.
 
     \b
     Examples:

@@ -3,7 +3,7 @@
 The script `kcache-cc` starts `main.py`. A repeated hit runs only that, `receipt.py`, `answers.py` and `restore.py`.
 These import nothing that is slow to import, not even `os` or `typing`, since Python's start is most of such a hit.
 
-A build could tell it from the compiler in these ways:
+A build could tell `kcache-cc` from the compiler in these ways:
 
   - `kcache-cc` starts through `/bin/sh`, as the commands of Make and Ninja do. dash drops a variable whose name no
     shell takes, and resets its own, such as `IFS`. It also complains of a working folder that was deleted, and does not

@@ -5,10 +5,10 @@ points to. `filePath` is never followed. Removing an entry leaves a binary that 
 other entries may share it. If an AKG kernel has both its `.so` and its `.o`, both are checked, and the `.so` is what is
 loaded or copied.
 
-Of a repeated key, the last counts. Whether it is a kernel's is judged by its keys. JSON that cannot be parsed is damage
-if it starts like a kernel's, or if a binary shares its stem and it does not show itself to be something else; otherwise
-it is skipped. A file that is over 1 MiB larger than its JSON states is refused unread. A mismatch counts as damage only
-if the JSON was the same file before and after.
+Of a repeated key, the last counts. Whether a JSON is a kernel's is judged by its keys. JSON that cannot be parsed is
+damage if it starts like a kernel's, or if a binary shares its stem and it does not show itself to be something else;
+otherwise it is skipped. A file that is over 1 MiB larger than its JSON states is refused unread. A mismatch counts as
+damage only if the JSON was the same file before and after.
 """
 
 import os

@@ -2,8 +2,8 @@
 
 A result that spells out the path of a place is pinned to it, and another checkout compiles its own.
 
-So is one whose input spells out the checkout, such as a generated header. A hash of a path, or under a prefix map
-clang's hash of a lambda's name, is not seen.
+A result is also pinned if its input spells out the checkout, such as a generated header. A hash of a path, or under a
+prefix map clang's hash of a lambda's name, is not seen.
 """
 
 import os

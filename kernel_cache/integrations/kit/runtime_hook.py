@@ -1,8 +1,8 @@
 """RuntimeHook: replacing a runtime's private functions in a way that cannot break the job.
 
-Outside `oldest` and `newest`, the feature steps aside; only as many numbers count as the bound has. With no `builds_in`
-that fails the gate at once, and with `()` never. It also steps aside at any error that is not the runtime's own, a
-signal handler's or a KernelCacheError.
+Outside `oldest` and `newest`, the feature steps aside; only as many numbers count as the bound has. It also does so at
+any error that is not the runtime's own, a signal handler's or a KernelCacheError. Stepping aside fails the gate at once
+if `builds_in` is None, and never if it is `()`.
 
 The function of a patch may be `Class.method`, or several with `|` between, of which the first that exists counts. A
 parameter with a default may be absent, and `original(name=value)` changes an argument.

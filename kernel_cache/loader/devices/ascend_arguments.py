@@ -5,8 +5,8 @@
 The data is the tiling, and a descriptor for each list of tensors. ACL copies the block to the device, and writes each
 piece's address there into the slot that a placeholder names.
 
-It has a sync address if its JSON has `intercoreSync` and the chip has one, and a tiling if `opParaSize` is above 0 and
-the shapes are not static. An absent tensor has no slot in a static kernel. The overflow buffer is null unless the
+A kernel has a sync address if its JSON has `intercoreSync` and the chip has one, and a tiling if `opParaSize` is above
+0 and the shapes are not static. An absent tensor has no slot in a static kernel. The overflow buffer is null unless the
 device saturates or the JSON asks for it.
 """
 

@@ -1,8 +1,8 @@
 """CUDA, through NVIDIA's cuda-bindings, on the primary context that PyTorch and CuPy use too.
 
 A binary for another architecture is refused; for a fatbin that kcache did not build, the driver judges. The limit of 48
-KiB on shared memory is raised as needed. With no local size, a block is the largest divisor up to 256. The driver may
-wait when it frees what kcache allocated.
+KiB on shared memory is raised as needed. With no local size, a block is the largest divisor of the global size, up to
+256. The driver may wait when it frees what kcache allocated.
 """
 
 import ctypes
