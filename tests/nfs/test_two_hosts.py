@@ -200,5 +200,5 @@ def test_triton_on_two_hosts(kind, folders):
     first, second = (job.communicate()[0] for job in jobs)
     assert [job.returncode for job in jobs] == [0, 0] and first == second
     stats = KernelCache(folders[2]).stats()
-    assert (stats["entries"], stats["repairs"]) == (1, 0)
+    assert (stats["entries"], stats["repairs"]) == (2, 0), "the kernel, and Triton's hash of itself"
     assert stats["builds"] == 1 or kind == "nolock"
