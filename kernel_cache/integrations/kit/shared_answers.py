@@ -4,6 +4,7 @@ A host that has never seen the files must read them, or it could take one build 
 need not repeat the slow work: XXH3 tells the bytes apart in a sixth of the time that sha256 takes.
 """
 
+import hashlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -16,17 +17,14 @@ from kernel_cache.store.key import KernelKey
 from kernel_cache.store.query import Query
 from kernel_cache.store.tiers import Tiers
 
-_CHUNK_BYTES = 1 << 18
-
 
 def digest_of_contents(folder: str, stamps: Collection[Stamp]) -> str:
     """Return a hash of the files' bytes, and of their names within the folder."""
-    digest, chunk = xxh3_128(), memoryview(bytearray(_CHUNK_BYTES))
+    digest = xxh3_128()
     for path, _, size, _, _ in stamps:
         digest.update(ascii((path.removeprefix(folder), size)).encode())
         with open(path, "rb", buffering=0) as file:
-            while count := file.readinto(chunk):
-                digest.update(chunk[:count])
+            hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()
 
 
